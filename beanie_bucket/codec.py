@@ -1,0 +1,118 @@
+"""Readings to and from their stored form.
+
+A *flat* document is one whole reading under its stored names. A *measurement* is a flat document
+without the key.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, get_origin
+
+from beanie.odm.utils.encoder import Encoder
+from pydantic import BaseModel, TypeAdapter, ValidationError
+from pydantic.fields import FieldInfo
+from pydantic_core import PydanticUndefined
+
+from beanie_bucket.errors import StorageError
+from beanie_bucket.fields import Field, Kind, find_field, stored_fields
+from beanie_bucket.instants import make_aware, with_stored_offset
+from beanie_bucket.values import Doc, revive, round_trip
+
+OFFSET = "offset"
+
+_AS_THEY_ARE = frozenset({Kind.BOOL, Kind.INT, Kind.FLOAT, Kind.TEXT})
+_BEANIES_ENCODER = Encoder(to_db=True)
+
+
+def encode_plainly(value: Any) -> Any:
+    """The stored form of a value, without the model's own `bson_encoders`."""
+    return round_trip(_BEANIES_ENCODER.encode(value))
+
+
+class Codec:
+    """One reading model's fields, and how each is stored."""
+
+    def __init__(
+        self,
+        model: type[BaseModel],
+        time_field: str,
+        *,
+        keep_offset: bool,
+        encoders: Mapping[type, Callable[[Any], Any]],
+    ) -> None:
+        self.model = model
+        self.keep_offset = keep_offset
+        self.allows_extra = model.model_config.get("extra") == "allow"
+        self.fields = tuple(find_field(model, name) for name in stored_fields(model))
+        self.time = find_field(model, time_field)
+        self._encoder = Encoder(custom_encoders=encoders, to_db=True)
+        self._adapter: TypeAdapter[list[Any]] = TypeAdapter(list[model])  # type: ignore[valid-type]
+        self.encoded = frozenset(
+            field
+            for field in self.fields
+            if field != self.time
+            and (field.type.kind not in _AS_THEY_ARE or self.has_own_encoder(field))
+        )
+        """The fields whose stored form is not their Python value."""
+
+    def has_own_encoder(self, field: Field) -> bool:
+        """Whether `bson_encoders` decides the stored form, so that the server cannot read it."""
+        own = tuple(self._encoder.custom_encoders)
+        return field != self.time and any(
+            isinstance(base := get_origin(owner) or owner, type) and issubclass(base, own)
+            for owner in field.owners
+        )
+
+    def encode(self, value: Any) -> Any:
+        return round_trip(self._encoder.encode(value))
+
+    def default(self, info: FieldInfo) -> Any:
+        """What a reading stored before this field existed holds in it, in stored form."""
+        if isinstance(info.default_factory, type):  # any other factory may differ on each call
+            return self.encode(info.default_factory())
+        return None if info.default is PydanticUndefined else self.encode(info.default)
+
+    def validate(self, rows: list[Any]) -> list[Any]:
+        return self._adapter.validate_python(rows, by_alias=True, by_name=True)
+
+    def parse(self, flats: list[Doc]) -> list[Any]:
+        """Turn flat documents into readings, using the documents up."""
+        time = self.time.path
+        if self.keep_offset:
+            for flat in flats:
+                flat[time] = with_stored_offset(flat[time], flat.pop(OFFSET, 0))
+        else:
+            make_aware(flats, time)
+        if self.allows_extra:
+            flats = [revive(flat) | {time: flat[time]} for flat in flats]
+        else:
+            for path in [field.path for field in self.encoded]:
+                for flat in flats:
+                    if path in flat:
+                        flat[path] = revive(flat[path])
+        # Newer code may have stored fields that this model does not know.
+        return self._adapter.validate_python(
+            flats,
+            strict=False,
+            extra="ignore" if self.model.model_config.get("extra") == "forbid" else None,
+            by_alias=True,
+            by_name=True,
+        )
+
+    def load_value(self, field: Field, stored: Any) -> Any:
+        """One field's value, through the validators that undo the model's own encoder."""
+        holder = self.model.model_construct()
+        self.model.__pydantic_validator__.validate_assignment(holder, field.name, revive(stored))
+        return getattr(holder, field.name)
+
+    def load(self, flats: list[Doc]) -> list[Any]:
+        """`parse`, for documents that came from the collection."""
+        try:
+            return self.parse(flats)
+        except ValidationError as error:
+            first = error.errors()[0]
+            place, *path = first["loc"]
+            raise StorageError(
+                f"The reading stored at {flats[int(place)][self.time.path]} is not a valid "
+                f"{self.model.__name__}: {'.'.join(map(str, path))}: {first['msg']}. Validators "
+                "also run on load, and a field added later needs a default."
+            ) from error

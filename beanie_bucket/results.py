@@ -1,0 +1,110 @@
+"""The plain values that calls give back."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, Generic, Literal, TypeVar
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, slots=True)
+class RecordResult:
+    """What became of the readings given to a writer.
+
+    `inserted + duplicates + replaced + expired + invalid` is the number of readings dealt with.
+    Results add up with `+`.
+
+    Attributes:
+        inserted: Stored as new readings.
+        duplicates: Dropped, because the series already had them.
+        replaced: Stored in place of another value, under `keep_last`.
+        expired: Not stored, because their window has expired.
+        invalid: Not stored, because they did not validate.
+        conflicts: Those of the above that met a different value at the same instant.
+    """
+
+    inserted: int = 0
+    duplicates: int = 0
+    replaced: int = 0
+    expired: int = 0
+    invalid: int = 0
+    conflicts: int = 0
+
+    def __add__(self, other: "RecordResult") -> "RecordResult":
+        return RecordResult(
+            self.inserted + other.inserted,
+            self.duplicates + other.duplicates,
+            self.replaced + other.replaced,
+            self.expired + other.expired,
+            self.invalid + other.invalid,
+            self.conflicts + other.conflicts,
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Page(Generic[T]):
+    """One page of readings.
+
+    Attributes:
+        items: The readings, in the query's order.
+        next: The URL-safe token to pass as `after`, or `None` on the last page.
+    """
+
+    items: list[T]
+    next: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    """A stored bucket that disagrees with its readings.
+
+    Attributes:
+        id: The document's `_id`.
+        key: Its series, by field name.
+        start_date: The start of its window.
+        part: Its place among the window's documents.
+        details: One sentence for each disagreement.
+    """
+
+    id: Any
+    key: dict[str, Any]
+    start_date: datetime
+    part: int
+    details: list[str]
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    """What `verify()` found.
+
+    Attributes:
+        problems: Each bucket that disagrees with its readings.
+    """
+
+    problems: list[Problem]
+
+    @property
+    def ok(self) -> bool:
+        """Whether there are no problems."""
+        return not self.problems
+
+
+@dataclass(frozen=True, slots=True)
+class Stats:
+    """The size of a model's collection.
+
+    Attributes:
+        storage: The storage in use, with `"auto"` resolved.
+        readings: The readings that queries can see.
+        documents: Stored buckets, each part counted; on native storage, the readings.
+        data_bytes: The data before the storage engine compresses it.
+        disk_bytes: The data on disk, as of the server's last checkpoint.
+        index_bytes: The indexes on disk.
+    """
+
+    storage: Literal["buckets", "timeseries"]
+    readings: int
+    documents: int
+    data_bytes: int
+    disk_bytes: int
+    index_bytes: int
