@@ -1,0 +1,264 @@
+"""Checks a user's filters, and sorts them into what they select: series, a range, and the rest.
+
+A checked filter is a MongoDB filter over flat documents. It has stored names and stored values,
+one field or logical operator in each dict, and an explicit operator in each condition.
+"""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from datetime import datetime
+from decimal import Decimal
+from functools import lru_cache
+from typing import Any
+
+from beanie.odm.fields import ExpressionField
+from beanie.odm.operators.find.comparison import Eq
+from bson import Regex
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+
+from beanie_bucket.codec import encode_plainly
+from beanie_bucket.errors import ArgumentError
+from beanie_bucket.fields import NUMBERS, SCALARS, Field, Kind, find_field
+from beanie_bucket.instants import EARLIEST, LATEST, TICK, to_instant, to_instants
+from beanie_bucket.spec import Key, Spec
+from beanie_bucket.values import Doc, from_stored, plain
+
+LOGICAL = ("$and", "$or", "$nor")
+COMPARISONS = ("$eq", "$ne", "$gt", "$gte", "$lt", "$lte")
+MEMBERSHIPS = ("$in", "$nin")
+
+_OTHER_OPERATORS = re.compile(
+    r"\$(regex|options|exists|type|mod|size|all|elemMatch|bits(All|Any)(Set|Clear)"
+    r"|geoWithin|geoIntersects)"
+)
+_DEEPEST = 40
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Which readings a query is about: those in `[start, end)` that pass every filter."""
+
+    series: tuple[Doc, ...] = ()
+    """Filters on the key alone."""
+    values: tuple[Doc, ...] = ()
+    """Filters that have to look at each reading."""
+    start: datetime | None = None
+    end: datetime | None = None
+    buckets: tuple[Doc, ...] = ()
+    """Filters on bucket documents, which a store adds to divide its work."""
+
+    @property
+    def is_empty(self) -> bool:
+        return self.start is not None and self.end is not None and self.start >= self.end
+
+    def within(self, start: datetime | None, end: datetime | None) -> "Selection":
+        return replace(
+            self,
+            start=max(filter(None, (start, self.start)), default=None),
+            end=min(filter(None, (end, self.end)), default=None),
+        )
+
+    def of_series(self, spec: Spec, key: Key) -> "Selection":
+        """Only this series, which is known to be among those selected."""
+        return replace(self, series=tuple({p: {"$eq": v}} for p, v in spec.flat_key(key).items()))
+
+    def in_buckets(self, condition: Doc) -> "Selection":
+        return replace(self, buckets=(*self.buckets, condition))
+
+
+def narrow(spec: Spec, selection: Selection, filters: tuple[object, ...]) -> Selection:
+    for clause in [clause for given in filters for clause in _clauses(spec, given, 0)]:
+        if bounds := time_bounds(spec, clause):
+            selection = selection.within(*bounds)
+        elif is_on_key(spec, clause):
+            selection = replace(selection, series=(*selection.series, clause))
+        else:
+            selection = replace(selection, values=(*selection.values, clause))
+    return selection
+
+
+def between(spec: Spec, selection: Selection, start: object, end: object) -> Selection:
+    first, last = (None if bound is None else _instant(spec, bound) for bound in (start, end))
+    if first and last and first > last:
+        raise ArgumentError(f"The range is reversed: its start {start} is after its end {end}.")
+    return selection.within(None if first == EARLIEST else first, None if last == LATEST else last)
+
+
+def time_bounds(spec: Spec, clause: Doc) -> tuple[datetime | None, datetime | None] | None:
+    """The range that a clause means, if it is no more than a range."""
+    match list(clause.get(spec.time, {}).items()):
+        case [("$gte", datetime() as instant)]:
+            return instant, None
+        case [("$gt", datetime() as instant)]:
+            return instant + TICK, None
+        case [("$lt", datetime() as instant)]:
+            return None, instant
+        case [("$lte", datetime() as instant)]:
+            return None, instant + TICK
+        case [("$eq", datetime() as instant)]:
+            return instant, instant + TICK
+    return None
+
+
+def is_on_key(spec: Spec, clause: Doc) -> bool:
+    return set(paths_in(clause)) <= set(spec.key_paths)
+
+
+def paths_in(clause: Doc) -> list[str]:
+    paths: list[str] = []
+
+    def note(path: str) -> str:
+        paths.append(path)
+        return path
+
+    relocate(clause, note)
+    return paths
+
+
+def relocate(clause: Doc, locate: Callable[[str], str]) -> Doc:
+    """The same filter, for documents that keep each field at `locate(path)`."""
+    ((name, condition),) = clause.items()
+    if name in LOGICAL:
+        return {name: [relocate(inner, locate) for inner in condition]}
+    if name == "$expr":
+        return {name: _relocate_expression(condition, locate)}
+    return {locate(name): condition}
+
+
+def all_of(clauses: list[Doc]) -> Doc:
+    clauses = [clause for clause in clauses if clause]
+    return {"$and": clauses} if len(clauses) > 1 else clauses[0] if clauses else {}
+
+
+def _relocate_expression(expression: Any, locate: Callable[[str], str]) -> Any:
+    if isinstance(expression, list):
+        return [_relocate_expression(item, locate) for item in expression]
+    if isinstance(expression, dict) and "$literal" not in expression:
+        return {name: _relocate_expression(item, locate) for name, item in expression.items()}
+    if isinstance(expression, str) and expression.startswith(("$$ROOT", "$$CURRENT")):
+        raise ArgumentError(f"A filter cannot use {expression}. Name the field, as in '$field'.")
+    if isinstance(expression, str) and re.match(r"\$[^$]", expression):
+        return "$" + locate(expression[1:])
+    return expression
+
+
+def _clauses(spec: Spec, given: object, depth: int) -> Iterator[Doc]:
+    """Checked filters that together mean `given`."""
+    if not isinstance(given, Mapping):
+        raise ArgumentError(
+            f"{given!r} is not a filter. Use an expression such as "
+            f"{spec.name}.reading.{spec.codec.time.name} >= start, or a MongoDB filter dict."
+        )
+    if depth > _DEEPEST:
+        raise ArgumentError(f"A filter may be nested {_DEEPEST} levels deep at most.")
+    for name, condition in given.items():
+        name = str(name)
+        if name in LOGICAL:
+            if not isinstance(condition, list | tuple) or not condition:
+                raise ArgumentError(f"{name} needs a list of one or more filters.")
+            branches = [list(_clauses(spec, inner, depth + 1)) for inner in condition]
+            if name == "$and":
+                yield from (clause for branch in branches for clause in branch)
+            else:
+                yield {name: [all_of(branch) or {"$expr": True} for branch in branches]}
+        elif name == "$expr":
+            yield relocate({name: _encoded(condition)}, lambda path: field_of(spec, path).path)
+        elif name.startswith("$"):
+            raise ArgumentError(f"{name} cannot filter readings. Use it in aggregate().")
+        else:
+            field = field_of(spec, name)
+            # `Model.key == value` compares, even if the value came from a request as {"$ne": 0}.
+            if isinstance(given, Eq) and not isinstance(condition, re.Pattern | Regex):
+                condition = {"$eq": condition}
+            checked = _condition(spec, field, condition)
+            if "$regex" in checked:  # it and its $options cannot be parted
+                yield {field.path: checked}
+            else:
+                yield from ({field.path: {op: operand}} for op, operand in checked.items())
+
+
+def field_of(spec: Spec, name: str) -> Field:
+    """A reading's field, by any name that it has on the reading or, for a key, on the bucket."""
+    for field, declared in spec.key.items():
+        if str(name) == declared.stored:
+            return field
+    return find_field(spec.codec.model, name)
+
+
+def _condition(spec: Spec, field: Field, condition: object) -> Doc:
+    if isinstance(condition, re.Pattern | Regex):
+        condition = {"$regex": condition}
+    if not (isinstance(condition, Mapping) and any(str(op).startswith("$") for op in condition)):
+        condition = {"$eq": condition}
+    checked: Doc = {}
+    for operator, operand in condition.items():
+        if operator in COMPARISONS:
+            checked[operator] = _operand(spec, field, operand)
+        elif operator in MEMBERSHIPS:
+            if isinstance(operand, str | bytes | Mapping) or not hasattr(operand, "__iter__"):
+                raise ArgumentError(f"{operator} on {field.name!r} needs a list, not {operand!r}.")
+            checked[operator] = [_operand(spec, field, item) for item in operand]
+        elif operator == "$not":
+            checked[operator] = _condition(spec, field, operand)
+        elif _OTHER_OPERATORS.fullmatch(str(operator)):
+            if operand is not None:  # Beanie's RegEx gives its options even when there are none
+                checked[operator] = _encoded(operand)
+        else:
+            raise ArgumentError(f"{operator!r} on {field.name!r} is not a filter operator.")
+    return checked
+
+
+def _operand(spec: Spec, field: Field, given: object) -> Any:
+    """A value to compare with, as the field stores it. One of another type would match nothing."""
+    if isinstance(given, ExpressionField):
+        raise ArgumentError(f"To compare {field.name!r} with another field, use $expr.")
+    if given is None:
+        return None
+    value, kind = plain(from_stored(given)), field.type.kind
+    if field == spec.codec.time:
+        return _instant(spec, value)
+    try:
+        if kind in NUMBERS and not spec.codec.has_own_encoder(field):
+            value = _adapter(Decimal if kind is Kind.DECIMAL else int | float).validate_python(
+                value
+            )
+        elif kind is Kind.TEXT and isinstance(value, re.Pattern | Regex):
+            pass
+        elif kind in SCALARS:
+            value = _adapter(str if kind is Kind.TEXT else field.type.annotation).validate_python(
+                value
+            )
+        return spec.codec.encode(value)
+    except (ValueError, ArithmeticError) as error:
+        raise ArgumentError(
+            f"{field.name!r} is {field.type} and cannot be compared with {given!r}."
+        ) from error
+
+
+def _instant(spec: Spec, given: object) -> datetime:
+    """A time in a query. One beyond the years that readings can have stops at their edge."""
+    try:
+        moment: datetime = _adapter(datetime).validate_python(plain(given))
+    except ValidationError as error:
+        raise ArgumentError(
+            f"{given!r} is not a time. Use a datetime, an ISO 8601 string or an epoch."
+        ) from error
+    if not EARLIEST.year < moment.year < LATEST.year - 1:
+        return min(max(to_instant(moment.replace(tzinfo=None)), EARLIEST), LATEST)
+    try:
+        return to_instants([moment], allow_naive=spec.period.zone.is_utc)[0]
+    except ValueError as error:
+        raise ArgumentError(f"{given!r} cannot be used in a query: {error}.") from error
+
+
+def _encoded(value: object) -> Any:
+    try:
+        return encode_plainly(value)
+    except Exception as error:
+        raise ArgumentError(f"{value!r} cannot be sent to MongoDB: {error}") from error
+
+
+@lru_cache(maxsize=256)
+def _adapter(annotation: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(annotation, config=ConfigDict(arbitrary_types_allowed=True))
