@@ -1,0 +1,1 @@
+"""The stores: the only code that calls the driver."""

@@ -1,0 +1,184 @@
+"""Writes a batch to buckets exactly once: append where the guard allows it, merge elsewhere."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from pymongo import UpdateOne
+
+from beanie_bucket.batch import Batch
+from beanie_bucket.commands.merge import Plan, may_hold, plan_merge
+from beanie_bucket.commands.writes import SEALED, Appender, Group, group_by_window
+from beanie_bucket.duplicates import DUPLICATE, INSERTED, resolve
+from beanie_bucket.errors import BucketError
+from beanie_bucket.spec import Key, Policy, Spec
+from beanie_bucket.stores.driver import DUPLICATE_KEY, Driver, Session, failure, in_transaction
+from beanie_bucket.stores.races import Backoff, Racer
+from beanie_bucket.values import Doc
+
+logger = logging.getLogger("beanie_bucket")
+
+# A failed guard, a sum past 64 bits, or a component that is no longer a number. Merging mends each.
+_MERGE_INSTEAD = frozenset({DUPLICATE_KEY, 2, 14})
+_READINGS_PER_MERGE = 200_000
+
+
+@dataclass(slots=True)
+class _Job:
+    batch: Batch
+    policy: Policy
+    outcomes: bytearray
+    session: Session
+    hint: str | None
+    decided: dict[int, int] = field(default_factory=dict)
+    """Outcomes of corrections whose old value is still to be removed."""
+    errors: list[BucketError] = field(default_factory=list)
+    """Faults of single windows, which do not stop the others."""
+
+    def finish(self, outcomes: dict[int, int]) -> None:
+        for index, outcome in outcomes.items():
+            self.outcomes[index] = self.decided.pop(index, outcome)
+
+
+class BucketWriter:
+    def __init__(self, spec: Spec, primary: Driver, racer: Racer, *, appends: bool = True) -> None:
+        self._spec, self._primary, self._racer, self._appends = spec, primary, racer, appends
+        self._replaying = False
+
+    async def write(
+        self,
+        batch: Batch,
+        indexes: Sequence[int],
+        policy: Policy,
+        outcomes: bytearray,
+        session: Session,
+        hint: str | None,
+    ) -> None:
+        job = _Job(batch, policy, outcomes, session, hint)
+        groups = group_by_window(self._spec, batch, indexes)
+        # A failed guard would abort a transaction, and during a replay it only wastes time.
+        if self._appends and not self._replaying and not in_transaction(session):
+            groups = await self._append(job, groups)
+        step = max(1, min(500, _READINGS_PER_MERGE // self._spec.max_readings))
+        for first in range(0, len(groups), step):
+            await self._merge(job, groups[first : first + step])
+        self._replaying = outcomes.count(DUPLICATE) > max(10, len(batch) // 2)
+        if job.errors:
+            raise job.errors[0]
+
+    async def _append(self, job: _Job, groups: list[Group]) -> list[Group]:
+        """Returns the groups that have to be merged."""
+        batch, appender = job.batch, Appender(self._spec, job.batch)
+        requests, sent, rest = [], [], []
+        for group in groups:
+            indexes, ties = group.indexes, None
+            if len(indexes) > 1 and len(set(map(batch.times.__getitem__, indexes))) < len(indexes):
+                additions = resolve(self._spec, job.policy, group.key, batch, indexes, ()).additions
+                indexes = [addition.index for addition in additions]
+                ties = {i: o for addition in additions for i, o in addition.outcomes.items()}
+            if write := appender.upsert(group, indexes):
+                requests.append(UpdateOne(*write, upsert=True, hint=job.hint))  # type: ignore[arg-type]
+                sent.append((group, ties))
+            else:
+                rest.append(group)
+        errors = await self._primary.bulk(requests, job.session) if requests else {}
+        outcomes = job.outcomes
+        for place, (group, ties) in enumerate(sent):
+            if error := errors.get(place):
+                if error["code"] in _MERGE_INSTEAD:
+                    rest.append(group)
+                else:
+                    job.errors.append(failure(error["code"], error["errmsg"]))
+            elif ties:
+                job.finish(ties)
+            else:
+                for index in group.indexes:
+                    outcomes[index] = INSERTED
+        if rest:
+            logger.debug("%s: merging %d of %d windows", self._spec.name, len(rest), len(groups))
+        return rest
+
+    async def _merge(self, job: _Job, groups: list[Group]) -> None:
+        backoff = Backoff(self._spec)
+        while True:
+            waiting = sum(len(group.indexes) for group in groups)
+            windows = await self._read(job, groups)
+            plans = []
+            for group in groups:
+                parts = windows[group.key, group.start]
+                try:
+                    plan = plan_merge(self._spec, job.policy, job.batch, group, parts)
+                except BucketError as error:
+                    job.errors.append(error)
+                    continue
+                job.finish(plan.outcomes)
+                plans.append((group, plan))
+            groups = await self._run(job, plans)
+            if not groups:
+                return
+            for group in groups:
+                group.indexes = [index for index in group.indexes if not job.outcomes[index]]
+            progressed = sum(len(group.indexes) for group in groups) < waiting
+            await backoff.wait(len(groups), progressed=progressed)
+            await self._racer.hold([(group.key, group.start) for group in groups], job.session)
+
+    async def _read(self, job: _Job, groups: list[Group]) -> dict[tuple[Key, datetime], list[Doc]]:
+        """Each window's parts in order, with the readings of only those that matter."""
+        spec = self._spec
+        starts = defaultdict(list)
+        for group in groups:
+            starts[group.key].append(group.start)
+        alike = defaultdict(list)
+        for key, own in starts.items():
+            alike[key[:-1], tuple(own)].append(key)
+        wanted = [
+            spec.bucket_key(prefix)
+            | {name: {"$in": [key[-1] for key in keys]} for name in spec.key_names[-1:]}
+            | {"start_date": {"$in": list(own)}}
+            for (prefix, own), keys in alike.items()
+        ]
+        unless_sealed = {"$cond": [{"$eq": ["$_bucket.state", SEALED]}, [], "$measurements"]}
+        pipeline: list[Doc] = [
+            {"$match": {"$or": wanted}},
+            {"$addFields": {"measurements": unless_sealed}},
+        ]
+        windows = defaultdict(list)
+        for part in await self._primary.rows(pipeline, job.session, job.hint):
+            windows[spec.key_of_bucket(part), part["start_date"]].append(part)
+        sealed: dict[object, Doc] = {}
+        for group in groups:
+            parts = windows[group.key, group.start]
+            parts.sort(key=lambda part: part.get("part", 0))
+            if closed := [part for part in parts if part.get("_bucket", {}).get("state") == SEALED]:
+                times = [job.batch.times[index] for index in group.indexes]
+                sealed |= {part["_id"]: part for part in closed if may_hold(part, times)}
+        if sealed:
+            # A sealed part only ever loses readings, so a later version of it serves as well.
+            match = {"$match": {"_id": {"$in": list(sealed)}}}
+            for part in await self._primary.rows([match], job.session):
+                sealed[part["_id"]].update(part)
+        return windows
+
+    async def _run(self, job: _Job, plans: list[tuple[Group, Plan]]) -> list[Group]:
+        """Take every plan's first step together, then the second. Returns the groups to redo."""
+        again = []
+        turn = 0
+        while plans := [(group, plan) for group, plan in plans if turn < len(plan.steps)]:
+            steps = [plan.steps[turn] for _, plan in plans]
+            verdicts = await self._racer.attempt([step.write for step in steps], job.session)
+            winners = []
+            for (group, plan), step, verdict in zip(plans, steps, verdicts):
+                if isinstance(verdict, BucketError):
+                    job.errors.append(verdict)
+                elif verdict and plan.complete:
+                    for index, outcome in step.decides.items():
+                        job.decided.setdefault(index, outcome)
+                    for index in step.finishes:
+                        job.outcomes[index] = job.decided.pop(index)
+                    winners.append((group, plan))
+                else:
+                    again.append(group)
+            plans, turn = winners, turn + 1
+        return again

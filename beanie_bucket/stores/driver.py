@@ -1,0 +1,150 @@
+"""One collection behind the few calls that the stores need, on any client, with our errors."""
+
+from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
+from contextlib import aclosing, contextmanager, suppress
+from typing import Any
+
+from bson.binary import UuidRepresentation
+from pymongo import ReadPreference
+from pymongo.errors import BulkWriteError, ConnectionFailure, PyMongoError, WriteConcernError
+from pymongo.read_concern import ReadConcern
+
+from beanie_bucket.clients import is_mock, resolved, unwrap
+from beanie_bucket.errors import BucketError, StorageError, UnavailableError, UnsupportedError
+from beanie_bucket.values import Doc
+
+Session = Any
+"""A session of PyMongo's or Motor's, or `None`."""
+
+DUPLICATE_KEY = 11000
+
+# Unreachable hosts, time-outs, elections and shutdowns, as a server or mongos reports them.
+_PASSING = frozenset({6, 7, 50, 64, 89, 91, 133, 189, 262, 9001, 10107, 11600, 11602, 13435, 13436})
+
+
+def in_transaction(session: Session) -> bool:
+    return session is not None and bool(session.in_transaction)
+
+
+def failure(code: object, message: object) -> BucketError:
+    if code in _PASSING:
+        return UnavailableError(f"MongoDB did not answer: {message}. Try again.")
+    return StorageError(f"MongoDB refused a command: {message}")
+
+
+def code_of(error: BucketError) -> int | None:
+    return getattr(error.__cause__, "code", None)
+
+
+@contextmanager
+def our_errors(session: Session = None) -> Iterator[None]:
+    # `with_transaction` decides from the driver's own error whether to run the callback again.
+    untouched = in_transaction(session)
+    try:
+        yield
+    except PyMongoError as error:
+        if untouched:
+            raise
+        away = isinstance(error, ConnectionFailure | WriteConcernError) or error.timeout
+        raise failure(6 if away else getattr(error, "code", None), error) from error
+    except NotImplementedError as error:
+        raise UnsupportedError(
+            f"The mock cannot do this: {error} Use a real server, as from beanie_bucket.testing."
+        ) from error
+
+
+class Driver:
+    def __init__(self, collection: Any) -> None:
+        self.raw = unwrap(collection)
+
+    @classmethod
+    def canonical(cls, collection: Any) -> "Driver":
+        """Decodes the same way whatever the client's options are: see `instants`."""
+        raw = unwrap(collection)
+        if is_mock(raw):
+            return cls(raw)
+        options = raw.codec_options.with_options(
+            document_class=dict,
+            tz_aware=False,
+            tzinfo=None,
+            uuid_representation=UuidRepresentation.UNSPECIFIED,
+        )
+        return cls(raw.with_options(codec_options=options))
+
+    def on_primary(self, *, majority: bool) -> "Driver":
+        if is_mock(self.raw):
+            return self
+        concern = ReadConcern("majority" if majority else "local")
+        return Driver(
+            self.raw.with_options(read_preference=ReadPreference.PRIMARY, read_concern=concern)
+        )
+
+    def sibling(self, suffix: str) -> "Driver":
+        raw = self.raw
+        return Driver(
+            raw.database.get_collection(
+                f"{raw.name}.{suffix}",
+                raw.codec_options,
+                raw.read_preference,
+                raw.write_concern,
+                raw.read_concern,
+            )
+        )
+
+    @property
+    def name(self) -> str:
+        return str(self.raw.name)
+
+    async def call(self, method: str, *args: Any, session: Session = None, **options: Any) -> Any:
+        with our_errors(session):
+            return await getattr(self.raw, method)(*args, session=session, **options)
+
+    async def command(self, command: Doc) -> Doc:
+        with our_errors():
+            return dict(await self.raw.database.command(command))
+
+    async def describe(self) -> Doc | None:
+        """The collection's entry in `listCollections`, or `None` if it does not exist."""
+        if is_mock(self.raw):
+            return {"type": "collection", "options": {}}
+        reply = await self.command({"listCollections": 1, "filter": {"name": self.name}})
+        return next(iter(reply["cursor"]["firstBatch"]), None)
+
+    async def indexes(self) -> Mapping[str, Doc]:
+        return dict(await self.call("index_information"))
+
+    async def batches(
+        self, pipeline: list[Doc], size: int, session: Session = None, hint: str | None = None
+    ) -> AsyncGenerator[list[Doc], None]:
+        options: Doc = {"hint": hint} if hint else {}
+        with our_errors(session):
+            cursor = await resolved(
+                self.raw.aggregate(
+                    pipeline, session=session, batchSize=size, allowDiskUse=True, **options
+                )
+            )
+            try:
+                while documents := await cursor.to_list(size):
+                    yield documents
+            finally:
+                with suppress(PyMongoError):
+                    await resolved(cursor.close())
+
+    async def rows(
+        self, pipeline: list[Doc], session: Session = None, hint: str | None = None
+    ) -> list[Doc]:
+        async with aclosing(self.batches(pipeline, 10_000, session, hint)) as batches:
+            return [row async for batch in batches for row in batch]
+
+    async def bulk(self, requests: Sequence[Any], session: Session) -> dict[int, Doc]:
+        """Send unordered writes, and give the error of each that failed, by its index."""
+        with our_errors(session):
+            try:
+                await self.raw.bulk_write(requests, ordered=False, session=session)
+            except BulkWriteError as error:
+                if in_transaction(session):
+                    raise
+                if unconfirmed := error.details.get("writeConcernErrors"):
+                    raise failure(64, unconfirmed[0].get("errmsg")) from error
+                return {failed["index"]: failed for failed in error.details["writeErrors"]}
+        return {}

@@ -1,0 +1,235 @@
+"""Rollups: a cache of bucket components over coarser windows, which is never stale in an answer.
+
+The cache has one *epoch* at a time, which fixes its fingerprint and levels. A bucket is clean when
+its mark is the current epoch, and any write replaces the mark. A rollup is right whenever all the
+buckets in its window are clean.
+"""
+
+from collections.abc import Callable, Iterable
+from contextlib import aclosing
+from datetime import datetime
+
+from bson import ObjectId
+from pymongo import ReplaceOne, ReturnDocument, UpdateOne
+
+from beanie_bucket.commands import indexes, prefilter, writes
+from beanie_bucket.commands.expressions import cell_of
+from beanie_bucket.filters import Selection, all_of
+from beanie_bucket.instants import EARLIEST, LATEST
+from beanie_bucket.partials import Grouping, StartOver, Stream, by_window, with_fallback
+from beanie_bucket.periods import Grid, Period, Window
+from beanie_bucket.spec import Key, Spec
+from beanie_bucket.stores.components import of_components
+from beanie_bucket.stores.driver import DUPLICATE_KEY, Driver, Session, failure
+from beanie_bucket.stores.races import Backoff
+from beanie_bucket.values import Doc, nest
+
+_CONTROL = {"_id": "epoch"}
+_PINNED = {"_bucket.pinned": True}
+_OPEN = (datetime.min, datetime.max)
+_BUCKETS_AT_ONCE = 10_000
+
+
+class Rollups:
+    def __init__(self, spec: Spec, buckets: Driver) -> None:
+        self._spec, self._buckets = spec, buckets
+        self._cache = buckets.sibling("rollups")
+        self._wanted = {"fingerprint": spec.fingerprint, "levels": [p.label for p in spec.rollups]}
+
+    async def drop(self, session: Session = None) -> None:
+        """End the epoch, whatever this model declares. A refresh under way then writes in vain."""
+        control = await self._cache.call("find_one_and_delete", _CONTROL, session=session)
+        if control:
+            await self._discard(control["epoch"], session)
+
+    async def streams(
+        self,
+        selection: Selection,
+        grouping: Grouping,
+        grids: list[Grid],
+        from_buckets: Callable[[Selection], Stream],
+    ) -> tuple[list[Stream], list[Window]]:
+        """Streams for the time that clean rollups cover, and the spans that they leave."""
+        spec, period = self._spec, grouping.period
+        left = [(selection.start or _OPEN[0], selection.end or _OPEN[1])]
+        levels = [p for p in spec.rollups if period is None or p.divides(period) or p.fits(grids)]
+        epoch = await self._epoch() if levels else None
+        if epoch is None:
+            return [], left
+        dirty = await self._dirty(selection, epoch, levels[-1])
+        streams = []
+        for level in levels:
+            whole = [_whole_windows(level, *span) for span in left]
+            if spans := _without(whole, map(level.window, dirty)):
+                covered = selection.in_buckets(prefilter.starting_within(spans))
+                streams.append(self._stream(covered, grouping, grids, level, epoch, from_buckets))
+                left = _without(left, spans)
+        return streams, left
+
+    async def refresh(self, cutoff: datetime | None) -> int:
+        spec, published = self._spec, 0
+        await self._cache.call("create_indexes", [indexes.for_rollups(spec)])
+        epoch = await self._epoch() or await self._begin_epoch()
+        dirty = {"_bucket.mark": {"$ne": epoch}}
+        # Pin before reading: from now on a delete empties these buckets, and so leaves a mark.
+        await self._buckets.call("update_many", dirty | {"_bucket.pinned": None}, {"$set": _PINNED})
+        names = (*spec.key_names, "start_date", "part", "_bucket.revision")
+        pipeline: list[Doc] = [
+            {"$match": dirty | _PINNED},
+            {"$project": dict.fromkeys(names, 1)},
+            {"$sort": {"start_date": 1}},
+        ]
+        async with aclosing(self._buckets.batches(pipeline, _BUCKETS_AT_ONCE)) as batches:
+            async for buckets in batches:
+                for level in spec.rollups:
+                    published += await self._publish(buckets, level, epoch)
+                # The revisions are from before the reads, so a later write keeps its mark.
+                clean = {"$set": {"_bucket.mark": epoch}}
+                clears = [UpdateOne(writes.unchanged(spec, bucket), clean) for bucket in buckets]
+                _raise_first((await self._buckets.bulk(clears, None)).values())
+        if await self._epoch() != epoch:
+            await self._discard(epoch)
+        elif cutoff:
+            await self._cache.call("delete_many", {"end_date": {"$lte": cutoff}})
+        return published
+
+    async def _epoch(self) -> ObjectId | None:
+        """The current epoch, if it was made for this declaration."""
+        control = await self._cache.call("find_one", _CONTROL | self._wanted)
+        return control["epoch"] if control else None
+
+    async def _begin_epoch(self) -> ObjectId:
+        epoch = ObjectId()
+        before = await self._cache.call(
+            "find_one_and_replace",
+            _CONTROL,
+            self._wanted | {"epoch": epoch},
+            upsert=True,
+            return_document=ReturnDocument.BEFORE,
+        )
+        if before:
+            await self._discard(before["epoch"])
+        return epoch
+
+    async def _discard(self, epoch: ObjectId, session: Session = None) -> None:
+        await self._cache.call("delete_many", {"_bucket.epoch": epoch}, session=session)
+
+    async def _dirty(self, selection: Selection, epoch: ObjectId, level: Period) -> list[datetime]:
+        """A time in each window of the finest level that has a dirty bucket."""
+        match = all_of(
+            [{"_bucket.mark": {"$ne": epoch}}, *prefilter.indexed(self._spec, selection)]
+        )
+        by_day = level.uniform and all(level.divides(other) for other in self._spec.rollups)
+        start = cell_of("$start_date", level.grids(EARLIEST, LATEST)) if by_day else "$start_date"
+        rows = await self._buckets.rows([{"$match": match}, {"$group": {"_id": start}}])
+        return [row["_id"] for row in rows]
+
+    def _stream(
+        self,
+        covered: Selection,
+        grouping: Grouping,
+        grids: list[Grid],
+        level: Period,
+        epoch: ObjectId,
+        from_buckets: Callable[[Selection], Stream],
+    ) -> Stream:
+        own = {"_bucket.epoch": epoch, "_bucket.level": level.label}
+        match = all_of([own, prefilter.prefilter(self._spec, covered)])
+
+        async def cached() -> Stream:
+            stream = of_components(self._spec, self._cache, match, grouping, grids)
+            async with aclosing(stream):
+                while True:
+                    partials = await anext(stream, None)
+                    # Had the epoch ended, its rollups might have been removed under the cursor.
+                    if await self._epoch() != epoch:
+                        raise StartOver
+                    if partials is None:
+                        return
+                    yield partials
+
+        return with_fallback(
+            by_window(cached(), grouping), lambda: by_window(from_buckets(covered), grouping)
+        )
+
+    async def _publish(self, buckets: list[Doc], level: Period, epoch: ObjectId) -> int:
+        spec = self._spec
+        windows = {start: level.window(start) for start in {b["start_date"] for b in buckets}}
+        waiting = {(spec.key_of_bucket(b), windows[b["start_date"]]) for b in buckets}
+        count, backoff = len(waiting), Backoff(spec)
+        while waiting:
+            attempts = list(waiting)
+            errors = await self._cache.bulk(await self._replacements(attempts, level, epoch), None)
+            _raise_first(error for error in errors.values() if error["code"] != DUPLICATE_KEY)
+            waiting = {attempts[index] for index in errors}
+            if waiting:
+                await backoff.wait(len(waiting), progressed=len(waiting) < len(attempts))
+        return count
+
+    async def _replacements(
+        self, wanted: list[tuple[Key, Window]], level: Period, epoch: ObjectId
+    ) -> list[ReplaceOne[Doc]]:
+        """Each on condition of the revision that the rollup had before its buckets were read."""
+        spec = self._spec
+        spans = _without(sorted({window for _, window in wanted}), [])
+        series = [
+            {name: {"$in": list({key[place] for key, _ in wanted})}}
+            for place, name in enumerate(spec.key_names)
+        ]
+        match = all_of([*series, prefilter.starting_within(spans)])
+        own = {"_bucket.epoch": epoch, "_bucket.level": level.label}
+        revisions = {
+            (spec.key_of_bucket(rollup), rollup["start_date"]): rollup["_bucket"]["revision"]
+            for rollup in await self._cache.rows([{"$match": all_of([own, match])}])
+        }
+        grouping = Grouping(tuple(spec.key), level, tuple(spec.slots))
+        grids = level.grids(spans[0][0], spans[-1][1])
+        stream = of_components(spec, self._buckets, all_of([match, _PINNED]), grouping, grids)
+        async with aclosing(by_window(stream, grouping)) as found:
+            totals = {(key, start): values async for rows in found for key, start, values in rows}
+        replacements = []
+        for key, (start, end) in wanted:
+            identity = own | spec.bucket_key(key) | {"start_date": start}
+            fields = identity | {"end_date": end, "part": 0, "transaction_count": 0}
+            fields |= {"_bucket.fingerprint": spec.fingerprint, "_bucket.revision": ObjectId()}
+            if values := totals.get((key, start)):
+                fields |= writes.component_fields(spec, dict(zip(spec.slots, values)))
+            rollup = nest({path: value for path, value in fields.items() if value is not None})
+            condition = identity | {"_bucket.revision": revisions.get((key, start))}
+            replacements.append(ReplaceOne(condition, rollup, upsert=True))
+        return replacements
+
+
+def _whole_windows(level: Period, start: datetime, end: datetime) -> Window:
+    """No reading lies beyond an open end, so no window is cut there."""
+    return (
+        start if start == _OPEN[0] else level.ceil(start),
+        end if end == _OPEN[1] else level.window(end)[0],
+    )
+
+
+def _raise_first(errors: Iterable[Doc]) -> None:
+    for error in errors:
+        raise failure(error["code"], error["errmsg"])
+
+
+def _without(spans: list[Window], holes: Iterable[Window]) -> list[Window]:
+    """Sorted spans, less the holes, with neighbours joined."""
+    remaining = sorted(set(holes), reverse=True)
+    pieces = []
+    for start, end in spans:
+        while remaining and remaining[-1][0] < end:
+            hole_start, hole_end = remaining[-1]
+            pieces.append((start, hole_start))
+            start = max(start, hole_end)
+            if hole_end > end:
+                break
+            remaining.pop()
+        pieces.append((start, end))
+    joined: list[Window] = []
+    for start, end in pieces:
+        if joined and joined[-1][1] == start < end:
+            joined[-1] = (joined[-1][0], end)
+        elif start < end:
+            joined.append((start, end))
+    return joined

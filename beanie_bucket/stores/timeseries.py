@@ -1,0 +1,321 @@
+"""The store that keeps flat readings in a native time-series collection."""
+
+import asyncio
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import aclosing
+from dataclasses import replace
+from datetime import datetime, timedelta
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from pymongo import IndexModel, InsertOne
+from pymongo.results import DeleteResult
+
+from beanie_bucket.batch import Batch
+from beanie_bucket.commands import indexes, readings
+from beanie_bucket.duplicates import INSERTED, resolve
+from beanie_bucket.errors import BucketError, StorageError, UnavailableError, UnsupportedError
+from beanie_bucket.filters import Selection, all_of
+from beanie_bucket.instants import TICK
+from beanie_bucket.partials import Chunks
+from beanie_bucket.spec import META, Key, Policy, Spec
+from beanie_bucket.stores.arrival import Arrivals
+from beanie_bucket.stores.base import CHUNK, Order, Server, Store
+from beanie_bucket.stores.driver import Driver, Session, failure, in_transaction
+from beanie_bucket.values import Doc, order_all
+
+# Servers before 6.0 keep a time in 32 bits of a bucket's id, and silently miss readings outside it.
+_SAFE_START, _SAFE_END = datetime(1970, 1, 1), datetime(2038, 1, 19)
+_SERIES_AT_ONCE = 200
+_ARRIVALS = Arrivals()
+
+
+def creation_options(spec: Spec) -> Doc:
+    length = spec.period.length
+    spacing = "hours" if length.days else "minutes" if length >= timedelta(hours=1) else "seconds"
+    return {"timeseries": {"timeField": spec.time, "metaField": META, "granularity": spacing}}
+
+
+class TimeSeriesStore(Store):
+    storage = "timeseries"
+
+    def __init__(self, spec: Spec, driver: Driver, server: Server) -> None:
+        super().__init__(spec, driver, server)
+        self._exists = False
+        self._narrow_dates = server.version < (6,)
+        self._turns: WeakKeyDictionary[Any, asyncio.Lock] = WeakKeyDictionary()
+
+    async def inspect(self) -> None:
+        described = await self.primary.describe() or {}
+        self._exists = described.get("type") == "timeseries"
+        seconds = described.get("options", {}).get("expireAfterSeconds")
+        self.expiry = None
+        if isinstance(seconds, int | float):
+            self.expiry = timedelta(seconds=seconds) - self._expiry_margin
+
+    @property
+    def _expiry_margin(self) -> timedelta:
+        """The server counts from each reading, and we count from the end of its window."""
+        return timedelta(seconds=math.ceil(self.spec.period.longest.total_seconds()))
+
+    def indexes(self) -> list[IndexModel]:
+        return indexes.for_native(self.spec)
+
+    def owns(self, keys: Sequence[tuple[str, object]]) -> bool:
+        return list(keys) in (indexes.native_keys(self.spec), [(META, 1), (self.spec.time, 1)])
+
+    def check_writable(self) -> None:
+        if not self._exists:
+            raise StorageError(
+                f"The time-series collection {self.driver.name!r} is gone. Run init_beanie again."
+            )
+
+    async def set_expiry(self) -> None:
+        declared = self.spec.expire_after
+        seconds = int((declared + self._expiry_margin).total_seconds()) if declared else "off"
+        await self.primary.command({"collMod": self.driver.name, "expireAfterSeconds": seconds})
+        await self.inspect()
+
+    async def write(
+        self,
+        batch: Batch,
+        indexes: Sequence[int],
+        policy: Policy,
+        outcomes: bytearray,
+        session: Session,
+    ) -> None:
+        if policy == "keep_last":
+            raise _lacking("change a stored reading, as on_duplicate='keep_last' does")
+        if in_transaction(session):
+            raise _lacking("be written in a transaction")
+        times, series = batch.times, defaultdict(list)
+        refused = None
+        for index in sorted(indexes, key=times.__getitem__):
+            if self._narrow_dates and not _SAFE_START <= times[index] < _SAFE_END:
+                refused = times[index]
+            else:
+                series[batch.keys[index]].append(index)
+        # There is no unique index, so the look-up and the insert take turns within this process.
+        async with self._turns.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
+            if series:
+                await self._insert(batch, series, policy, outcomes, session)
+        if refused:
+            raise _lacking(f"hold a reading dated {refused} before MongoDB 6.0, only 1970 to 2037")
+
+    async def _insert(
+        self,
+        batch: Batch,
+        series: dict[Key, list[int]],
+        policy: Policy,
+        outcomes: bytearray,
+        session: Session,
+    ) -> None:
+        spec = self.spec
+        stored = await self._stored(batch, series, session)
+        ids = _ARRIVALS.take(len(batch))
+        requests, written = [], []
+        ties: dict[int, dict[int, int]] = {}
+        for key, members in series.items():
+            if key in stored or len(set(map(batch.times.__getitem__, members))) < len(members):
+                resolution = resolve(spec, policy, key, batch, members, stored.get(key, ()))
+                for index, outcome in resolution.outcomes.items():
+                    outcomes[index] = outcome
+                members = [addition.index for addition in resolution.additions]
+                ties |= {addition.index: addition.outcomes for addition in resolution.additions}
+            meta = {META: dict(sorted(spec.bucket_key(key).items()))} if key else {}
+            requests += [
+                InsertOne({"_id": ids[i], **meta, **batch.measurements[i]}) for i in members
+            ]
+            written += members
+        errors = await self.primary.bulk(requests, session) if requests else {}
+        for place, index in enumerate(written):
+            if place in errors:
+                continue
+            outcomes[index] = INSERTED
+            for tied, outcome in ties.get(index, {}).items():
+                outcomes[tied] = outcome
+        for error in errors.values():
+            raise failure(error["code"], error["errmsg"])
+
+    async def _stored(
+        self, batch: Batch, series: dict[Key, list[int]], session: Session
+    ) -> dict[Key, list[Doc]]:
+        """The measurements that these series already have at the batch's times."""
+        spec = self.spec
+        times = sorted({batch.times[index] for members in series.values() for index in members})
+        keys = [
+            {path: {"$in": list({key[place] for key in series})}}
+            for place, path in enumerate(spec.key_paths)
+        ]
+        near = Selection(tuple(keys), start=times[0], end=times[-1] + TICK)
+        match = all_of([readings.native_filter(spec, near), {spec.time: {"$in": times}}])
+        stored = defaultdict(list)
+        for document in await self.primary.rows(
+            [{"$match": match}, {"$project": {"_id": 0}}], session
+        ):
+            stored[spec.key_of_bucket(document.pop(META, {}))].append(document)
+        return stored
+
+    def readings(self, selection: Selection, *, ordered: bool = True) -> readings.Readings:
+        return readings.from_native(self.spec, self._safe(selection))
+
+    def _safe(self, selection: Selection) -> Selection:
+        """No stored reading is outside the safe dates, so a range can stop at them."""
+        if not self._narrow_dates:
+            return selection
+        if any(not _SAFE_START <= date < _SAFE_END for date in _dates(list(selection.values))):
+            raise _lacking("filter on dates outside 1970 to 2037 before MongoDB 6.0")
+        start, end = (
+            bound and min(max(bound, _SAFE_START), _SAFE_END)
+            for bound in (selection.start, selection.end)
+        )
+        return replace(selection, start=start, end=end)
+
+    async def scan(
+        self, selection: Selection, order: Order, session: Session, limit: int | None = None
+    ) -> Chunks:
+        spec, found = self.spec, self.readings(selection)
+        direction = -1 if order == "newest" else 1
+        # Sorting on time alone is what the server can do without reading everything.
+        by_time = {"$sort": {spec.time: direction}}
+        sort = found.sort(spec, 1, by_series=True) if order == "series" else by_time
+        pipeline = [*found.stages, sort, *([{"$limit": limit}] if limit else [])]
+        held: list[Doc] = []
+        count = 0
+        async with aclosing(self.driver.batches(pipeline, CHUNK, session)) as batches:
+            async for documents in batches:
+                if order == "series":
+                    yield self._flats(documents)
+                    continue
+                count += len(documents)
+                held += documents
+                last = held[-1][spec.time]
+                ready = [document for document in held if document[spec.time] != last]
+                held = held[len(ready) :]
+                if ready:
+                    yield self._flats(self._untied(ready, direction))
+        if held and count == limit:  # the limit may have cut the last instant's ties anywhere
+            instant = selection.within(last, last + TICK)
+            held = await self.driver.rows(self.readings(instant).stages, session)
+        if held:
+            yield self._flats(self._untied(held, direction))
+
+    def _untied(self, documents: list[Doc], direction: int) -> list[Doc]:
+        time, key_of = self.spec.time, self.spec.key_of_bucket
+        if len({document[time] for document in documents}) < len(documents):
+            keys = sorted({key_of(document.get(META, {})) for document in documents}, key=order_all)
+            ranks = {key: rank for rank, key in enumerate(keys)}
+            documents.sort(
+                key=lambda d: (d[time], ranks[key_of(d.get(META, {}))], d["_id"]),
+                reverse=direction < 0,
+            )
+        return documents
+
+    def _flats(self, documents: list[Doc]) -> list[Doc]:
+        names = list(zip(self.spec.key_paths, self.spec.key_names))
+        for document in documents:
+            del document["_id"]
+            meta = document.pop(META, None)
+            for path, name in names:
+                document[path] = meta[name]
+        return documents
+
+    async def count(self, selection: Selection, session: Session) -> int:
+        pipeline = [*self.readings(selection).stages, {"$count": "count"}]
+        rows = await self.driver.rows(pipeline, session)
+        return int(rows[0]["count"]) if rows else 0
+
+    async def latest(self, selection: Selection, session: Session) -> list[Doc]:
+        spec, found = self.spec, self.readings(selection)
+        if not spec.key:
+            return list(filter(None, [await self.newest(selection, session)]))
+        key = {name: f"${META}.{name}" for name in spec.key_names}
+        pipeline = [
+            *found.stages,
+            {"$sort": {name: -1 for name, _ in indexes.native_keys(spec)}},
+            {"$group": {"_id": key, "time": {"$first": "$" + spec.time}}},
+        ]
+        tops = await self.driver.rows(pipeline, session)
+        newest: dict[Key, Doc] = {}
+        # That settles no ties, and is documented to fall short for dates before 1970.
+        for first in range(0, len(tops), _SERIES_AT_ONCE):
+            since = [
+                {f"{META}.{name}": value for name, value in top["_id"].items()}
+                | {spec.time: {"$gte": top["time"]}}
+                for top in tops[first : first + _SERIES_AT_ONCE]
+            ]
+            oldest = min(branch[spec.time]["$gte"] for branch in since)
+            stages = [
+                {"$match": {"$or": since}},
+                *self.readings(selection.within(oldest, None)).stages,
+            ]
+            documents = await self.driver.rows(stages, session)
+            documents.sort(key=lambda document: (document[spec.time], document["_id"]))
+            newest |= {spec.key_of_flat(flat): flat for flat in self._flats(documents)}
+        return list(newest.values())
+
+    async def extent(
+        self, selection: Selection, session: Session
+    ) -> tuple[datetime, datetime] | None:
+        stages, time = self.readings(replace(selection, values=())).stages, "$" + self.spec.time
+        edges = {"$group": {"_id": None, "first": {"$min": time}, "last": {"$max": time}}}
+        rows = await self.driver.rows([*stages, edges], session)
+        return (rows[0]["first"], rows[0]["last"] + TICK) if rows else None
+
+    async def delete(self, selection: Selection, session: Session) -> int:
+        if in_transaction(session):
+            raise _lacking("be written in a transaction")
+        if self.server.version < (7,):
+            return await self._delete_series(selection, session)
+        match = readings.native_filter(self.spec, selection)
+        if not selection.values:
+            return int(
+                (await self.primary.call("delete_many", match, session=session)).deleted_count
+            )
+        removed, time = 0, self.spec.time
+        pipeline = [*self.readings(selection).stages, {"$project": {time: 1}}, {"$sort": {time: 1}}]
+        async with aclosing(self.primary.batches(pipeline, 10_000, session)) as batches:
+            async for found in batches:
+                chosen = {
+                    time: {"$gte": found[0][time], "$lte": found[-1][time]},
+                    "_id": {"$in": [document["_id"] for document in found]},
+                }
+                result = await self.primary.call(
+                    "delete_many", all_of([match, chosen]), session=session
+                )
+                removed += result.deleted_count
+        return removed
+
+    async def _delete_series(self, selection: Selection, session: Session) -> int:
+        if selection.values or selection.end or selection.start != self.cutoff():
+            raise _lacking("delete by time or value before MongoDB 7.0")
+        count = await self.count(selection, session)  # the server would count its own buckets
+        match = readings.native_filter(self.spec, Selection(selection.series))
+        try:
+            await self.primary.call("delete_many", match, session=session)
+        except UnavailableError:
+            raise
+        except BucketError as error:
+            raise _lacking("delete these readings on this version of MongoDB") from error
+        return count
+
+    async def delete_all(self, session: Session) -> object:
+        everything = Selection(start=self.cutoff() if self.server.version < (7,) else None)
+        return DeleteResult({"n": await self.delete(everything, session)}, acknowledged=True)
+
+
+def _lacking(ability: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"A native time-series collection cannot {ability}. A model with storage='buckets' can; "
+        "copy_from moves the data to it."
+    )
+
+
+def _dates(value: Any) -> Iterator[datetime]:
+    if isinstance(value, datetime):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _dates(item)
