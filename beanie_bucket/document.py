@@ -1,0 +1,260 @@
+"""`BucketDocument` and `@bucketed`: what a user declares and calls."""
+
+import inspect
+import math
+from collections.abc import AsyncIterable, Callable, Iterable, Mapping, Sequence
+from datetime import timedelta, tzinfo
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeAlias, TypeVar, get_args
+
+from pydantic import BaseModel
+
+from beanie_bucket.declaration import Options
+from beanie_bucket.errors import (
+    ArgumentError,
+    BucketError,
+    DeclarationError,
+    check_choice,
+    check_count,
+)
+from beanie_bucket.hooks.base import HookedDocument, OfTarget
+from beanie_bucket.hooks.definition import ReadingFields
+from beanie_bucket.hooks.sources import source_of
+from beanie_bucket.ingest.sources import feed_of
+from beanie_bucket.ingest.stream import Import, OnInvalid, OnProgress
+from beanie_bucket.query import rows
+from beanie_bucket.query.readings import Filter, ReadingQuery
+from beanie_bucket.results import RecordResult, Report, Stats
+from beanie_bucket.spec import Policy, Storage
+
+R = TypeVar("R", bound=BaseModel)
+M = TypeVar("M", bound="type[BucketDocument[Any]]")
+
+LARGEST_BATCH = 1_000_000
+
+
+class Frame(Protocol):
+    """A pandas or polars `DataFrame`, or an Arrow `Table`."""
+
+    @property
+    def columns(self) -> Any: ...
+
+
+class _AsReading(Protocol):
+    def __get__(self, instance: object, owner: "type[BucketDocument[R]]") -> R: ...
+
+
+class BucketDocument(HookedDocument, Generic[R]):
+    """A collection of readings of type `R`. An instance is one stored bucket.
+
+    Subclass it, declare the key and the computed fields, and put `@bucketed` above the class.
+
+    Attributes:
+        reading: On the class: the reading's fields as query expressions.
+        Summary: On the class: the Pydantic model of a row of `summarize`.
+        start_date: The start of the bucket's window.
+        end_date: Its end, which is the next window's start.
+        part: 0, or more where a full window goes on in further documents.
+        transaction_count: The number of readings in this document.
+        measurements: Those readings, whole and in time order.
+    """
+
+    measurements: list[R]
+
+    if TYPE_CHECKING:
+        reading: _AsReading
+        Summary: TypeAlias = rows.Summary
+    else:
+        reading = OfTarget(lambda target: ReadingFields(target.spec.codec.model))
+        Summary = OfTarget(lambda target: target.summary)
+
+    @classmethod
+    async def record(
+        cls,
+        reading: R | Mapping[str, Any],
+        *,
+        on_duplicate: Policy | None = None,
+        session: Any = None,
+    ) -> RecordResult:
+        """Store one reading. Once this returns it is stored, once.
+
+        Calls that overlap in one process are sent together, unless they have a `session`. If the
+        call is cancelled, the reading may still be stored.
+
+        Args:
+            reading: A model or a dict.
+            on_duplicate: In place of the model's policy. `"keep_last"` makes it a correction.
+            session: A client session. In a transaction the reading commits and aborts with it.
+        """
+        return await cls._bucket_committer().record(reading, _policy(cls, on_duplicate), session)
+
+    @classmethod
+    async def record_many(
+        cls,
+        readings: Iterable[R | Mapping[str, Any]] | AsyncIterable[R | Mapping[str, Any]] | Frame,
+        *,
+        on_duplicate: Policy | None = None,
+        on_invalid: OnInvalid = "raise",
+        on_progress: OnProgress | None = None,
+        batch_size: int = 10_000,
+        flush_interval: float = 1.0,
+        session: Any = None,
+    ) -> RecordResult:
+        """Store readings in batches, from a list, a frame or a source that may never end.
+
+        A list or frame with an invalid reading stores nothing. A stream is stored up to its invalid
+        reading. A `BucketError` from here has `result` and `unconfirmed`.
+
+        Args:
+            readings: Models or dicts in an iterable or async iterable, or a data frame.
+            on_duplicate: In place of the model's policy.
+            on_invalid: `"raise"`, `"skip"`, or a function that is given each error before the
+                reading is skipped.
+            on_progress: Is given the result so far after each batch, and last on cancellation.
+            batch_size: The most readings in one write. About two batches are held at a time.
+            flush_interval: The seconds that a reading from a slow async source may wait.
+            session: A client session. In a transaction the readings commit and abort with it.
+        """
+        if not callable(on_invalid):
+            check_choice("on_invalid", on_invalid, ("raise", "skip"))
+        if not (isinstance(flush_interval, int | float) and 0 <= flush_interval < math.inf):
+            raise ArgumentError(f"flush_interval must be 0 or more seconds: {flush_interval!r}.")
+        if any(map(inspect.iscoroutinefunction, (on_invalid, on_progress))):
+            raise ArgumentError("on_invalid and on_progress are not awaited. Use plain functions.")
+        committer = cls._bucket_committer()
+        return await Import(
+            store=committer.store,
+            validator=committer.validator,
+            policy=_policy(cls, on_duplicate),
+            on_invalid=on_invalid,
+            on_progress=on_progress,
+            batch_size=check_count("batch_size", batch_size, LARGEST_BATCH),
+            flush_interval=flush_interval,
+            session=session,
+            feed=feed_of(readings),
+        ).run()
+
+    @classmethod
+    def find_readings(cls, *filters: Filter, session: Any = None) -> ReadingQuery[R]:
+        """A query of the readings that pass these Beanie expressions or MongoDB filters."""
+        return ReadingQuery[R](cls._bucket_target(), session).find(*filters)
+
+    @classmethod
+    async def copy_from(cls, source: Any, *, on_progress: OnProgress | None = None) -> RecordResult:
+        """Record every reading of another model or collection, which is left as it is.
+
+        It streams, and can be run again after a crash. Under `keep_all`, where a second run would
+        double readings, this model's collection must be empty.
+
+        Args:
+            source: A `BucketDocument`, a Beanie `Document` or a collection: flat, native or
+                bucketed by hand.
+            on_progress: As in `record_many`.
+        """
+        readings = await source_of(cls._bucket_store(), source)
+        if _policy(cls, None) == "keep_all" and await cls.find_readings().limit(1).to_list():
+            raise ArgumentError(
+                f"{cls.__name__} keeps every repeat, so copying into it needs it empty. Call "
+                "delete_all() first, or choose another on_duplicate."
+            )
+        try:
+            return await cls.record_many(readings, on_progress=on_progress)
+        except BucketError as error:
+            if error.position is not None and (origin := error.unconfirmed[0].origin) is not None:
+                reason = str(error).partition(" Correct it")[0]
+                error.args = (
+                    f"The source document with _id {origin!r} cannot be copied. {reason}",
+                )
+            raise
+
+    @classmethod
+    async def delete_all(cls, session: Any = None, *args: Any, **options: Any) -> Any:
+        """Remove every reading, and the rollups. Gives the driver's `DeleteResult`."""
+        return await cls._bucket_store().delete_all(session)
+
+    @classmethod
+    async def verify(cls) -> Report:
+        """Check every bucket against its readings. It streams, and is safe while others write."""
+        return Report(await cls._bucket_store().verify())
+
+    @classmethod
+    async def rebuild(cls) -> int:
+        """Recompute the stored computed fields, and give the number of buckets that changed.
+
+        It streams, and is safe while others write.
+        """
+        return await cls._bucket_store().rebuild()
+
+    @classmethod
+    async def refresh_rollups(cls) -> int:
+        """Bring the rollups up to date, and give the number written. Answers never need it."""
+        return await cls._bucket_store().refresh_rollups()
+
+    @classmethod
+    async def apply_expiry(cls) -> None:
+        """Give the collection the declared `expire_after`, even if the server then removes data."""
+        await cls._bucket_store().set_expiry()
+
+    @classmethod
+    async def stats(cls) -> Stats:
+        """The storage in use, and its size."""
+        return await cls._bucket_store().stats()
+
+
+def _policy(model: type[HookedDocument], given: Policy | None) -> Policy:
+    if given is None:
+        return model._bucket_target().spec.on_duplicate
+    check_choice("on_duplicate", given, get_args(Policy))
+    return given
+
+
+def bucketed(
+    granularity: str | timedelta,
+    *,
+    key: str | Sequence[str] = "sensor_id",
+    time_field: str = "timestamp",
+    tz: str | tzinfo = "UTC",
+    storage: Storage = "buckets",
+    on_duplicate: Policy = "keep_distinct",
+    max_readings: int = 1000,
+    keep_offset: bool = False,
+    expire_after: str | timedelta | None = None,
+    rollups: Sequence[str | timedelta] = (),
+) -> Callable[[M], M]:
+    """Declare how a `BucketDocument` is stored. A wrong declaration raises here and now.
+
+    Args:
+        granularity: One bucket's window: `"30s"`, `"15m"`, `"1h"`, `"1d"`, `"1w"`, `"1mo"`, `"1y"`
+            or a `timedelta`.
+        key: The field or fields that name a series; `()` for a single series.
+        time_field: The reading's time field.
+        tz: The IANA zone that windows follow.
+        storage: `"buckets"`, `"timeseries"`, or `"auto"` for native storage where it can serve.
+        on_duplicate: For readings of one series and millisecond: `"keep_distinct"` drops exact
+            repeats only; `"keep_first"`; `"keep_last"`; `"keep_all"`.
+        max_readings: For one document. A fuller window goes on in further parts.
+        keep_offset: Store each reading's UTC offset, and give its time back in that offset.
+        expire_after: How long a window is kept after it ends.
+        rollups: Coarser windows, such as `["1d", "1mo"]`, cached for `summarize`.
+    """
+    if isinstance(granularity, type):
+        raise DeclarationError("@bucketed needs a granularity, as in @bucketed(granularity='1h').")
+    options = Options(
+        granularity=granularity,
+        key=key,
+        time_field=time_field,
+        tz=tz,
+        storage=storage,
+        on_duplicate=on_duplicate,
+        max_readings=max_readings,
+        keep_offset=keep_offset,
+        expire_after=expire_after,
+        rollups=rollups,
+    )
+
+    def declare(model: M) -> M:
+        if not (isinstance(model, type) and issubclass(model, BucketDocument)):
+            raise DeclarationError(f"{model!r} must be a subclass of BucketDocument[Reading].")
+        model._bucket_declare(options)
+        return model
+
+    return declare

@@ -1,0 +1,101 @@
+"""Turns the body of a model's class into Pydantic fields, and reads it back for the compiler."""
+
+import inspect
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, cast
+
+from beanie.odm.fields import ExpressionField
+from pydantic import BaseModel, Field
+from pydantic_core import PydanticUndefined
+
+from beanie_bucket.aggregates import Computed, result_type
+from beanie_bucket.errors import DeclarationError
+from beanie_bucket.fields import Kind, Type, find_field, return_annotation
+
+
+def prepare_fields(cls: type[BaseModel], base: type[BaseModel]) -> dict[str, Computed]:
+    """Runs before Pydantic collects the class's fields. Gives its computed ones, inherited too."""
+    annotations = cls.__annotations__
+    computed: dict[str, Computed] = {}
+    inherited: dict[str, Any] = {}
+    for parent in reversed(cls.__bases__):
+        computed |= getattr(parent, "__bucket_computed__", {})
+        inherited |= getattr(parent, "model_fields", {})
+    for name in annotations:
+        computed.pop(name, None)
+    for name, value in list(vars(cls).items()):
+        if isinstance(value, staticmethod) and isinstance(value.__func__, Computed):
+            value = value.__func__  # the decorators in the other order
+        if isinstance(value, Computed):
+            annotations.setdefault(name, None)
+            annotations[name] = annotations[name] or _annotation(f"{cls.__name__}.{name}", value)
+            computed[name] = value
+            setattr(cls, name, Field())
+    for name in annotations:
+        if not name.startswith("_") and (name in base.model_fields or name in dir(base)):
+            raise DeclarationError(
+                f"{cls.__name__}.{name} would hide BucketDocument.{name}. Give it another name, "
+                f"such as {name}_value."
+            )
+    # init_beanie leaves a query expression on a class for each field. Pydantic would take those
+    # of a parent for this class's defaults.
+    for name in inherited:
+        if name not in vars(cls) and isinstance(getattr(cls, name, None), ExpressionField):
+            setattr(cls, name, PydanticUndefined)
+    return computed
+
+
+def _annotation(place: str, computed: Computed) -> Any:
+    try:
+        returns = Type.of(return_annotation(computed.source))
+    except NameError as error:
+        raise DeclarationError(f"{place}: its return type cannot be resolved: {error}") from error
+    if returns.kind is Kind.ANY:
+        raise DeclarationError(
+            f"{place} has no type. Annotate the field, or what its function returns."
+        )
+    result = result_type(computed.kind, returns)
+    return result.annotation | None if result.optional else result.annotation
+
+
+def own_members(cls: type[BaseModel], base: type[BaseModel]) -> Mapping[str, Any]:
+    """The user's `@computed_field`s, and the properties and methods that they may rely on."""
+    members: dict[str, Any] = {}
+    if cls.model_computed_fields:
+        for owner in reversed([owner for owner in cls.__mro__ if owner not in base.__mro__]):
+            members |= {
+                name: member
+                for name, member in vars(owner).items()
+                if inspect.isfunction(member) or isinstance(member, property | cached_property)
+                if not name.startswith("__") and name not in dir(base)
+            }
+    return members | cls.model_computed_fields
+
+
+class ReadingFields:
+    """`Model.reading`: a query expression for each field of the reading."""
+
+    def __init__(self, model: type[BaseModel]) -> None:
+        self.__model = model
+
+    def __getattr__(self, name: str) -> ExpressionField:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return _expression(self.__model, name)
+
+
+def _expression(model: type[BaseModel], name: str) -> ExpressionField:
+    field = find_field(model, name)
+    held = field.type.item or field.type
+    inner = held.annotation.model_fields if held.kind is Kind.MODEL else ()
+
+    class Path(ExpressionField):
+        # An expression is a `str`, whose methods would hide fields such as `count` and `index`.
+        def __getattribute__(self, attribute: str) -> Any:
+            if attribute in inner:
+                return _expression(model, f"{name}.{attribute}")
+            return super().__getattribute__(attribute)
+
+    kind: Any = Path if inner else ExpressionField
+    return cast(ExpressionField, kind(field.path))

@@ -1,0 +1,177 @@
+"""Beanie's own queries on a bucket model: reads show the buckets, and writes are refused."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NoReturn
+
+from beanie.odm.queries.find import FindMany, FindOne
+from beanie.odm.utils.projection import get_projection
+
+from beanie_bucket.aggregates import Aggregate
+from beanie_bucket.commands import writes
+from beanie_bucket.commands.prefilter import NOT_EMPTIED
+from beanie_bucket.errors import UnsupportedError
+from beanie_bucket.filters import COMPARISONS, LOGICAL, all_of
+from beanie_bucket.instants import to_instant
+from beanie_bucket.spec import Spec
+from beanie_bucket.stores.base import Store
+from beanie_bucket.values import Doc, dig, from_stored, revive
+
+_TO_ADD = "Use record() or record_many()."
+_TO_CHANGE = "Use record(reading, on_duplicate='keep_last') to correct a reading."
+_TO_DELETE = "Use find_readings(...).delete(), or delete_all()."
+
+DOCUMENT_WRITES = {
+    **dict.fromkeys(["insert", "create", "insert_one", "insert_many", "bulk_writer"], _TO_ADD),
+    **dict.fromkeys(["save", "save_changes"], f"{_TO_ADD} {_TO_CHANGE}"),
+    **dict.fromkeys(["replace", "replace_many", "update", "update_all"], _TO_CHANGE),
+    **dict.fromkeys(["set", "inc", "current_date"], _TO_CHANGE),
+    "delete": _TO_DELETE,
+}
+
+
+def refusal(name: str, remedy: str) -> Callable[..., NoReturn]:
+    def refuse(*_: object, **__: object) -> NoReturn:
+        raise UnsupportedError(
+            f"Beanie's {name}() would lose readings or falsify computed fields. {remedy}"
+        )
+
+    return refuse
+
+
+def loaded(spec: Spec, stored: Mapping[str, Any]) -> Doc:
+    """A stored bucket as the model's input: readings whole, and computed fields finished."""
+    writes.check_own(spec, dict(stored))
+    key = tuple(spec.codec.encode(value) for value in spec.key_of_bucket(dict(stored)))
+    measurements = [{**m, spec.time: to_instant(m[spec.time])} for m in stored["measurements"]]
+    if stored["_bucket"]["fingerprint"] == spec.fingerprint:
+        components = {c: from_stored(dig(stored, paths[0])) for c, paths in spec.slots.items()}
+    else:
+        components = writes.fold_part(spec, key, measurements)
+    readings = spec.codec.load([m | spec.flat_key(key) for m in measurements])
+    document = {name: value for name, value in stored.items() if name != "measurements"}
+    for declared, aggregate in spec.computed.items():
+        parts = ([components[component]] for component in aggregate.components)
+        document[declared.stored] = aggregate.finish(*parts)[0]
+    document = dict(revive(document))
+    for field, declared in spec.key.items() if readings else ():
+        document[declared.stored] = getattr(readings[0], field.name)
+    return document | {"measurements": readings}
+
+
+def check_stored(store: Store, names: Iterable[object], action: str) -> None:
+    """Refuse to do with a field that is finished on load what only the server could."""
+    if store.storage == "timeseries":
+        raise UnsupportedError(
+            f"{store.spec.name} is a native time-series collection, which has no buckets to show. "
+            "Use find_readings(), and summarize() for computed fields."
+        )
+    for name in names:
+        if str(name).partition(".")[0] in _finished_on_load(store.spec):
+            raise UnsupportedError(
+                f"{name} is worked out when a bucket is loaded, so the server cannot {action} it. "
+                "Do that in Python, or use find_readings().summarize()."
+            )
+
+
+def visible(store: Store, query: Mapping[str, Any]) -> Doc:
+    """A filter on buckets, with finished fields translated and invisible buckets left out."""
+    check_stored(store, (), "")
+    cutoff = store.cutoff()
+    unexpired = {"start_date": {"$gte": cutoff}} if cutoff else {}
+    return all_of([_translated(store, query), NOT_EMPTIED, unexpired])
+
+
+def _finished_on_load(spec: Spec) -> dict[str, Aggregate]:
+    return {d.stored: a for d, a in spec.computed.items() if not a.is_own_component}
+
+
+def _translated(store: Store, query: Mapping[str, Any]) -> Doc:
+    spec = store.spec
+    clauses: list[Doc] = []
+    for name, condition in query.items():
+        name = str(name)
+        top, dot, inner = name.partition(".")
+        aggregate = _finished_on_load(spec).get(top)
+        paths = [spec.slots[c][0] for c in aggregate.components] if aggregate else []
+        if name in LOGICAL:
+            clauses.append({name: [_translated(store, inner) for inner in condition]})
+        elif aggregate and aggregate.kind == "avg":
+            total, count = ("$" + path for path in paths)
+            mean = {"$cond": [{"$gt": [count, 0]}, {"$divide": [total, count]}, None]}
+            clauses.append({"$expr": _compared(store, name, mean, condition)})
+        elif aggregate:
+            clauses.append({f"{paths[0]}.1{dot}{inner}": condition})
+        else:
+            check_stored(store, _references(condition) if name == "$expr" else (), "compute with")
+            clauses.append({name: condition})
+    return all_of(clauses)
+
+
+def _compared(store: Store, name: str, mean: Doc, condition: Any) -> Doc:
+    tests: list[Doc] = []
+    operators = condition if isinstance(condition, Mapping) else {"$eq": condition}
+    for operator, operand in operators.items():
+        if operator in ("$eq", "$ne", "$in"):
+            tests.append({operator: [mean, {"$literal": operand}]})
+        elif operator in COMPARISONS:
+            tests += [{"$ne": [mean, None]}, {operator: [mean, {"$literal": operand}]}]
+        elif operator in ("$not", "$nin"):
+            negated = operand if operator == "$not" else {"$in": operand}
+            tests.append({"$eq": [_compared(store, name, mean, negated), False]})
+        else:
+            check_stored(store, [name], f"apply {operator} to")
+    return {"$and": tests}
+
+
+def _references(expression: Any) -> list[str]:
+    if isinstance(expression, Mapping | list):
+        items = expression.values() if isinstance(expression, Mapping) else expression
+        return [name for item in items for name in _references(item)]
+    is_path = isinstance(expression, str) and str(expression).startswith("$")
+    return [str(expression)[1:]] if is_path else []
+
+
+class _BucketQuery:
+    document_model: Any
+    projection_model: Any
+
+    update = refusal("update", _TO_CHANGE)
+    upsert = refusal("upsert", _TO_ADD)
+    replace_one = refusal("replace_one", _TO_CHANGE)
+    delete = refusal("delete", _TO_DELETE)
+
+    def get_filter_query(self) -> Doc:
+        store = self.document_model._bucket_store()
+        if self.projection_model is not self.document_model:
+            check_stored(store, get_projection(self.projection_model) or (), "project")
+        return visible(store, super().get_filter_query())  # type: ignore[misc]
+
+
+class FindOneBucket(_BucketQuery, FindOne[Any]):
+    pass
+
+
+class FindManyBuckets(_BucketQuery, FindMany[Any]):
+    def find_many(self, *args: Any, **options: Any) -> Any:
+        # Lazy parsing would skip the validator that finishes computed fields.
+        options["lazy_parse"] = False
+        return super().find_many(*args, **options)
+
+    def get_filter_query(self) -> Doc:
+        store = self.document_model._bucket_store()
+        check_stored(store, [name for name, _ in self.sort_expressions], "sort by")
+        return super().get_filter_query()
+
+    def aggregate(self, aggregation_pipeline: Any, *args: Any, **options: Any) -> Any:
+        store = self.document_model._bucket_store()
+        for stage in aggregation_pipeline:  # until a stage makes fields of its own
+            if stage.keys() & {"$match", "$sort"}:
+                check_stored(store, next(iter(stage.values())), "match or sort by")
+            check_stored(store, _references(stage), "aggregate")
+            if not stage.keys() & {"$match", "$sort", "$limit", "$skip", "$unwind"}:
+                break
+        return super().aggregate(aggregation_pipeline, *args, **options)
+
+    def distinct(self, key: Any, *args: Any, **options: Any) -> Any:
+        check_stored(self.document_model._bucket_store(), [key], "list")
+        return super().distinct(key, *args, **options)

@@ -1,0 +1,54 @@
+"""Finds the readings behind whatever `copy_from` is given."""
+
+from collections.abc import AsyncIterator
+from typing import Any
+
+from beanie import Document
+from beanie.exceptions import CollectionWasNotInitialized
+
+from beanie_bucket.batch import cleaned
+from beanie_bucket.errors import ArgumentError
+from beanie_bucket.hooks.base import HookedDocument
+from beanie_bucket.ingest.copying import Copied, read_collection
+from beanie_bucket.query.readings import ReadingQuery
+from beanie_bucket.stores.base import Store
+from beanie_bucket.stores.driver import Driver
+from beanie_bucket.values import Doc
+
+
+async def source_of(target: Store, source: Any) -> AsyncIterator[Doc]:
+    model, match = None, {}
+    if isinstance(source, type) and issubclass(source, HookedDocument):
+        _check_distinct(target, source._bucket_store().driver)
+        return _read_model(source)
+    if isinstance(source, type) and issubclass(source, Document):
+        model = source
+        getter = getattr(model, "get_pymongo_collection", None) or model.get_motor_collection
+        try:
+            source, match = getter(), model.find_all(with_children=True).get_filter_query()
+        except CollectionWasNotInitialized as error:
+            raise ArgumentError(f"List {model.__name__} in init_beanie to copy from it.") from error
+    if not isinstance(getattr(source, "full_name", None), str):
+        raise ArgumentError(
+            f"copy_from takes a BucketDocument, a Beanie Document or a collection, not {source!r}. "
+            "For readings that you already hold, use record_many()."
+        )
+    driver = Driver.canonical(source)
+    _check_distinct(target, driver)
+    if await driver.describe() is None:
+        raise ArgumentError(f"There is no collection {driver.raw.full_name!r} to copy from.")
+    return read_collection(target.spec, driver, match, model)
+
+
+def _check_distinct(target: Store, source: Driver) -> None:
+    own, other = target.driver.raw, source.raw
+    if own.full_name == other.full_name and own.database.client == other.database.client:
+        raise ArgumentError(
+            f"{target.spec.name} cannot copy from its own collection. Give it a new Settings.name."
+        )
+
+
+async def _read_model(source: type[HookedDocument]) -> AsyncIterator[Doc]:
+    """Through its reading model, so that its defaults, encoders and expiry apply."""
+    async for reading in ReadingQuery[Any](source._bucket_target(), None):
+        yield Copied({name: cleaned(value) for name, value in reading})

@@ -1,0 +1,1 @@
+"""The ways in: single readings, streams, frames and other collections."""

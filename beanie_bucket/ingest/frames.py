@@ -1,0 +1,45 @@
+"""The rows of a pandas, polars or Arrow frame. None of them is imported here."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from beanie_bucket.errors import ArgumentError
+from beanie_bucket.values import Doc
+
+_ROWS_AT_ONCE = 10_000
+
+
+def rows_of(frame: Any) -> Iterator[Doc] | None:
+    """`None` if it is not a frame."""
+    kinds = {(base.__module__.partition(".")[0], base.__name__) for base in type(frame).__mro__}
+    if ("pandas", "DataFrame") in kinds:
+        # A named index, such as the timestamp, is a column like any other.
+        levels = [name for name in frame.index.names if name and name not in frame.columns]
+        frame = frame.reset_index(levels) if levels else frame
+        _check_names(list(frame.columns))
+        return _pandas_rows(frame)
+    if ("polars", "DataFrame") in kinds:
+        return (row for row in frame.iter_rows(named=True))
+    if kinds & {("pyarrow", "Table"), ("pyarrow", "RecordBatch")}:
+        _check_names(frame.column_names)
+        starts = range(0, len(frame), _ROWS_AT_ONCE)
+        return (row for start in starts for row in frame.slice(start, _ROWS_AT_ONCE).to_pylist())
+    return None
+
+
+def _check_names(names: list[Any]) -> None:
+    if repeated := {name for name in names if names.count(name) > 1}:
+        raise ArgumentError(f"The frame has several columns named {repeated.pop()!r}. Keep one.")
+
+
+def _pandas_rows(frame: Any) -> Iterator[Doc]:
+    names = list(frame.columns)
+    for start in range(0, len(frame), _ROWS_AT_ONCE):
+        columns = []
+        for _, column in frame.iloc[start : start + _ROWS_AT_ONCE].items():
+            missing = column.isna().tolist()
+            if column.dtype.kind == "M":
+                column = column.dt.as_unit("us").dt.to_pydatetime()
+            columns.append([None if gap else v for v, gap in zip(column.tolist(), missing)])
+        for row in zip(*columns):
+            yield dict(zip(names, row))

@@ -1,0 +1,107 @@
+"""Takes readings from whatever `record_many` is given, a few at a time."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterable, Iterable, Iterator, Mapping, Sequence
+from itertools import islice
+from typing import Any
+
+from pydantic import BaseModel
+
+from beanie_bucket.errors import ArgumentError
+from beanie_bucket.ingest import frames
+
+
+class Feed:
+    """A synchronous source."""
+
+    def __init__(self, rows: Iterator[Any], *, repeatable: bool = False) -> None:
+        self._rows = rows
+        self.repeatable = repeatable
+        """Whether the caller still has every reading, so that all can be checked first."""
+        self.ended = False
+        self.error: Exception | None = None
+
+    async def take(
+        self, most: int, deadline: float | None, wake: "asyncio.Future[Any]"
+    ) -> list[Any]:
+        """Up to `most` readings; perhaps fewer once `deadline` has passed or `wake` is done."""
+        taken: list[Any] = []
+        try:
+            taken.extend(islice(self._rows, most))  # keeps what came before an error
+        except Exception as error:
+            self.error = error
+        self.ended = len(taken) < most
+        return taken
+
+    async def close(self) -> list[Any]:
+        """Stop, and give the readings that have left the source but were not taken."""
+        return []
+
+
+class AsyncFeed(Feed):
+    """Reads in a task of its own, so that waiting for a flush never cancels the source."""
+
+    def __init__(self, rows: AsyncIterable[Any]) -> None:
+        super().__init__(iter(()))
+        self._source = rows
+        self._held: list[Any] = []
+        self._wanted = 0
+        self._demand = asyncio.Event()
+        self._supply: asyncio.Future[None] | None = None
+        self._task: asyncio.Task[None] | None = None
+
+    async def take(
+        self, most: int, deadline: float | None, wake: "asyncio.Future[Any]"
+    ) -> list[Any]:
+        self._task = self._task or asyncio.create_task(self._pump())
+        # With no deadline nothing is waiting to be written, and one reading must start the clock.
+        self._wanted = most if deadline else 1
+        if len(self._held) < self._wanted:
+            self._supply = asyncio.get_running_loop().create_future()
+            self._demand.set()
+            await asyncio.wait(
+                [self._supply, self._task, wake],
+                timeout=deadline and max(0, deadline - time.monotonic()),
+                return_when=asyncio.FIRST_COMPLETED,
+            )
+        taken, self._held = self._held[:most], self._held[most:]
+        self.ended = self._task.done() and not self._held
+        if self.ended and self._task.cancelled():
+            self._held = taken
+            raise asyncio.CancelledError
+        return taken
+
+    async def close(self) -> list[Any]:
+        if self._task:
+            self._task.cancel()
+            await asyncio.wait([self._task])
+        held, self._held = self._held, []
+        return held
+
+    async def _pump(self) -> None:
+        try:
+            async for row in self._source:
+                self._held.append(row)
+                if len(self._held) >= self._wanted:
+                    if self._supply and not self._supply.done():
+                        self._supply.set_result(None)
+                    self._demand.clear()
+                    await self._demand.wait()
+        except Exception as error:
+            self.error = error
+
+
+def feed_of(readings: Any) -> Feed:
+    if (rows := frames.rows_of(readings)) is not None:
+        return Feed(rows, repeatable=True)
+    if isinstance(readings, AsyncIterable):
+        return AsyncFeed(readings)
+    if isinstance(readings, Mapping | BaseModel | str | bytes) or not isinstance(
+        readings, Iterable
+    ):
+        raise ArgumentError(
+            "record_many takes an iterable, an async iterable or a data frame of readings, not a "
+            f"{type(readings).__name__}. For one reading, use record()."
+        )
+    return Feed(iter(readings), repeatable=isinstance(readings, Sequence))

@@ -1,0 +1,1 @@
+"""The ways out: queries of readings and of summaries."""

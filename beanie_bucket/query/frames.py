@@ -1,0 +1,133 @@
+"""Models as Arrow, pandas and polars frames, with column types taken from the annotations."""
+
+import importlib
+from collections.abc import Mapping
+from enum import Enum
+from typing import Any, get_args
+
+from pydantic import BaseModel
+from pydantic_core import to_json, to_jsonable_python
+
+from beanie_bucket.errors import UnsupportedError
+from beanie_bucket.fields import Kind, Type, stored_fields
+
+
+def require(extra: str) -> None:
+    try:
+        for module in {"pyarrow", extra} - {"arrow"}:
+            importlib.import_module(module)
+    except ImportError as error:
+        raise UnsupportedError(
+            f"to_{extra}() needs {error.name}. Install beanie-bucket with its extra [{extra}]."
+        ) from error
+
+
+class Table:
+    def __init__(self, types: Mapping[str, Type], zone: str) -> None:
+        self._types, self._zone = types, zone
+        self._columns: dict[str, list[Any]] = {name: [] for name in types}
+
+    def add(self, rows: list[Any]) -> None:
+        for name, held in self._types.items():
+            values = [getattr(row, name) for row in rows]
+            # A decimal's scale depends on all the values, so such columns are converted last.
+            settled = held.kind in _SETTLED
+            self._columns[name].append(self._array(held, values) if settled else values)
+
+    def to_arrow(self) -> Any:
+        import pyarrow as pa
+
+        columns = {}
+        for name, held in self._types.items():
+            pieces = self._columns[name]
+            if held.kind not in _SETTLED or not pieces:
+                pieces = [self._array(held, [value for piece in pieces for value in piece])]
+            columns[name] = pa.chunked_array(pieces)
+        return pa.table(columns)
+
+    def to_pandas(self) -> Any:
+        import pandas as pd
+
+        table = self.to_arrow()
+        frame = table.to_pandas()
+        nullable = {"int64": pd.Int64Dtype(), "bool": pd.BooleanDtype()}
+        for name, held in self._types.items():
+            # Otherwise one None would turn whole numbers into floats.
+            if held.optional and (dtype := nullable.get(str(table[name].type))):
+                frame[name] = table[name].to_pandas(types_mapper=lambda _, dtype=dtype: dtype)
+        return frame
+
+    def to_polars(self) -> Any:
+        import polars as pl
+
+        return pl.from_arrow(self.to_arrow())
+
+    def _array(self, held: Type, values: list[Any]) -> Any:
+        import pyarrow as pa
+
+        missing = [value is None for value in values]
+        present = [value for value in values if value is not None]
+        if (
+            held.kind is Kind.MODEL
+            and (fields := stored_fields(held.annotation))
+            and not _loops(held)
+        ):
+            children = [
+                self._array(Type.of(info.annotation), [getattr(v, name, None) for v in values])
+                for name, info in fields.items()
+            ]
+            return pa.StructArray.from_arrays(
+                children, list(fields), mask=pa.array(missing, "bool")
+            )
+        if item := held.item:
+            offsets = [0]
+            for value in values:
+                offsets.append(offsets[-1] + len(value or ()))
+            items = self._array(item, [i for v in present for i in v])
+            return pa.ListArray.from_arrays(offsets, items, mask=pa.array(missing, "bool"))
+        if held.kind is Kind.ENUM:
+            members = get_args(held.annotation) or held.annotation  # a Literal's, or all
+            kind = pa.array([member.value for member in members]).type
+            return pa.array([v.value if isinstance(v, Enum) else v for v in values], kind)
+        if held.kind is Kind.DECIMAL:
+            scale = max([0, *(-value.as_tuple().exponent for value in present)])
+            return pa.array(values, pa.decimal128(38, scale))
+        kind = {
+            Kind.BOOL: pa.bool_(),
+            Kind.INT: pa.int64(),
+            Kind.FLOAT: pa.float64(),
+            Kind.TEXT: pa.string(),
+            Kind.TIME: pa.timestamp("ms", self._zone),
+            Kind.DATE: pa.date32(),
+            Kind.DURATION: pa.duration("us"),
+        }.get(held.kind, pa.binary() if held.annotation is bytes else None)
+        if (
+            kind is None
+            and held.kind is Kind.ANY
+            and all(isinstance(v, int | float) for v in present)
+        ):
+            return pa.array(values)
+        if kind is None:
+            return pa.array([None if value is None else _text(value) for value in values], "string")
+        try:
+            return pa.array(values, kind)
+        except OverflowError as error:
+            raise UnsupportedError("A sum is past a frame's 64 bits. Use to_list().") from error
+
+
+_SETTLED = frozenset({Kind.BOOL, Kind.INT, Kind.FLOAT, Kind.TEXT, Kind.TIME, Kind.ID})
+
+
+def _text(value: Any) -> str:
+    """Ids and addresses as their text; dicts and the like, which have no fixed shape, as JSON."""
+    simple = to_jsonable_python(value, fallback=str)
+    return simple if isinstance(simple, str) else to_json(simple).decode()
+
+
+def _loops(held: Type, seen: tuple[type[BaseModel], ...] = ()) -> bool:
+    """Whether a model can contain itself, which no Arrow type can."""
+    if held.kind is not Kind.MODEL:
+        return held.item is not None and _loops(held.item, seen)
+    fields = stored_fields(held.annotation).values()
+    within = (*seen, held.annotation)
+    return held.annotation in seen or any(_loops(Type.of(f.annotation), within) for f in fields)

@@ -1,0 +1,92 @@
+"""The Pydantic models of summaries."""
+
+from collections.abc import Callable, Mapping
+from datetime import datetime
+from typing import TYPE_CHECKING, Any
+
+from pydantic import BaseModel, ConfigDict, Field, computed_field, create_model
+from pydantic_core import PydanticUndefined
+
+from beanie_bucket.fields import Type, return_annotation
+from beanie_bucket.spec import Declared
+
+
+class Summary(BaseModel):
+    """One series and window. Each model has its own subclass, `Model.Summary`.
+
+    That adds the key, the computed fields (all optional) and any `@computed_field` of the model.
+
+    Attributes:
+        start_date: The start of the whole window, with the fixed offset that the zone has then.
+            Without a window, the start of the range, or `None` if that is open.
+        end_date: Likewise its end, which is the next window's start.
+        transaction_count: The number of readings; 0 in a row that `fill` added.
+    """
+
+    model_config = ConfigDict(validate_by_name=True, arbitrary_types_allowed=True)
+
+    if TYPE_CHECKING:
+        # `Any` spares the usual, windowed caller a check for None.
+        start_date: datetime | Any
+        end_date: datetime | Any
+        transaction_count: int
+
+        def __getattr__(self, name: str) -> Any: ...
+
+
+def row_model(
+    name: str,
+    group: list[Declared],
+    values: list[Declared],
+    members: Mapping[str, Any],
+    base: type[Summary] = Summary,
+) -> type[Summary]:
+    """`members` are the properties and methods that the user wrote on the bucket model."""
+    fields: dict[str, Any] = {
+        **{declared.name: _field(declared, declared.type.optional) for declared in group},
+        "start_date": (datetime | None, ...),
+        "end_date": (datetime | None, ...),
+        "transaction_count": (int, ...),
+        **{declared.name: _field(declared, True) for declared in values},
+    }
+    own = {key: _member(member) for key, member in members.items() if key not in fields}
+    return create_model(name, __base__=base, __validators__=own, **fields)
+
+
+def _field(declared: Declared, optional: bool) -> tuple[Any, Any]:
+    annotation = declared.type.annotation
+    alias = declared.stored if declared.stored != declared.name else None
+    return annotation | None if optional else annotation, Field(alias=alias)
+
+
+def _member(member: Any) -> Any:
+    """A `@computed_field` is declared again, as optional; anything else is carried over."""
+    if not hasattr(member, "wrapped_property"):
+        return member
+    wrapped = member.wrapped_property
+    function = getattr(wrapped, "fget", None) or wrapped.func
+    returns = member.return_type
+    if returns is PydanticUndefined:
+        returns = return_annotation(function)
+    declare = computed_field(
+        alias=member.alias,
+        description=member.description,
+        return_type=Type.of(returns).annotation | None,
+    )
+    return declare(property(_unless_missing(function)))
+
+
+def _unless_missing(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def derive(row: Summary) -> Any:
+        try:
+            return function(row)
+        except AttributeError as error:
+            if error.obj is row or error.obj is None:  # it needs what this row does not have
+                return None
+            raise
+        except (TypeError, ZeroDivisionError):
+            if None in row.__dict__.values() or not row.transaction_count:
+                return None
+            raise
+
+    return derive
