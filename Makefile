@@ -1,0 +1,42 @@
+PYTHON ?= python3
+BIN := .venv/bin
+DEMO := .venv-demo/bin
+EXTRAS := testing,motor,mock,pandas,polars
+PYTEST := -m pytest -q -n 2 --dist loadfile
+
+.PHONY: demo service test test-all lint docs bench clean
+
+demo: $(DEMO)/.installed
+	$(DEMO)/python examples/quickstart.py
+
+service: $(BIN)/.installed
+	$(BIN)/python examples/service/run.py
+
+test: lint docs
+	$(BIN)/python $(PYTEST)
+
+lint: $(BIN)/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+docs: $(BIN)/.installed
+	$(BIN)/mkdocs build --strict --quiet
+
+bench: $(BIN)/.installed
+	$(BIN)/python -m benchmarks $(ARGS)
+
+$(DEMO)/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv-demo
+	$(DEMO)/python -m pip install --quiet --editable '.[testing]'
+	touch $@
+
+$(BIN)/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet 'pip>=25.1'
+	$(BIN)/python -m pip install --quiet --no-compile --editable '.[$(EXTRAS)]' --group dev
+	touch $@
+
+clean:
+	rm -rf .venv* site

@@ -1,0 +1,167 @@
+"""Starts and stops real servers."""
+
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from pymongo import MongoClient
+from pymongo.errors import PyMongoError
+
+from beanie_bucket.errors import BucketError
+from beanie_bucket.testing.programs import find_program
+
+_HOST = "127.0.0.1"
+_SECONDS_TO_START = 90
+
+
+class _Process:
+    def __init__(self, stack: ExitStack, program: str, arguments: Sequence[str]) -> None:
+        self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="mongodb-")))
+        self._command = [program, *arguments, "--bind_ip", _HOST]
+        if Path(program).stem == "mongod":
+            self._command += ["--dbpath", str(self.folder)]
+            if "--wiredTigerCacheSizeGB" not in arguments:
+                self._command += ["--wiredTigerCacheSizeGB", "0.25"]
+        self._running: subprocess.Popen[bytes] | None = None
+        stack.callback(self.kill)
+        for last_try in (False, False, True):  # another process may take the port before we do
+            with socket.socket() as probe:
+                probe.bind((_HOST, 0))
+                self.port: int = probe.getsockname()[1]
+            with suppress(*() if last_try else (BucketError,)):
+                self.start()
+                break
+
+    @property
+    def address(self) -> str:
+        return f"{_HOST}:{self.port}"
+
+    @property
+    def alive(self) -> bool:
+        return self._running is not None and self._running.poll() is None
+
+    def start(self) -> None:
+        self.kill()
+        command = [*self._command, "--port", str(self.port)]
+        with (self.folder / "log").open("ab") as log:
+            self._running = subprocess.Popen(command, stdout=log, stderr=log)
+        self.wait_until(lambda: self.command("serverStatus")["pid"] == self._running.pid)  # type: ignore[union-attr]
+
+    def kill(self) -> None:
+        if self._running:
+            self._running.kill()
+            self._running.wait()
+
+    def command(self, *command: Any) -> dict[str, Any]:
+        client: MongoClient[dict[str, Any]]
+        with MongoClient(
+            self.address, directConnection=True, serverSelectionTimeoutMS=200
+        ) as client:
+            return dict(client.admin.command(*command))
+
+    def is_primary(self) -> bool:
+        return self.alive and bool(self.command("isMaster")["ismaster"])
+
+    def wait_until(self, ready: Callable[[], object]) -> None:
+        deadline, cause = time.monotonic() + _SECONDS_TO_START, None
+        while self.alive and time.monotonic() < deadline:
+            try:
+                if ready():
+                    return
+            except PyMongoError as error:
+                cause = error
+            time.sleep(0.05)
+        log = (self.folder / "log").read_text(errors="replace")[-2000:]
+        raise BucketError(f"{self._command[0]} did not start. Its log ends:\n{log}") from cause
+
+
+class Deployment:
+    """Running servers.
+
+    Attributes:
+        uri: The connection string.
+    """
+
+    def __init__(self, uri: str, members: list[_Process]) -> None:
+        self.uri, self._members = uri, members
+
+    def kill_primary(self) -> None:
+        """Kill the process that takes the writes, without warning, as a power cut would."""
+        self._primary().kill()
+
+    def restart(self) -> None:
+        """Start again whatever was killed, with its data, and wait for a primary."""
+        for member in self._members:
+            if not member.alive:
+                member.start()
+        self._primary()
+
+    def _primary(self) -> _Process:
+        found: list[_Process] = []
+
+        def search() -> list[_Process]:
+            found.extend(member for member in self._members if member.is_primary())
+            return found
+
+        next((m for m in self._members if m.alive), self._members[0]).wait_until(search)
+        return found[0]
+
+
+@contextmanager
+def mongod(version: str | None = None, *, arguments: Sequence[str] = ()) -> Iterator[Deployment]:
+    """A single server.
+
+    Args:
+        version: A release series, such as `"5.0"`. By default, any `mongod` on PATH. What is not
+            on PATH is installed from conda-forge into the user's cache; by default that is 8.0.
+        arguments: More command-line arguments for `mongod`.
+    """
+    with ExitStack() as stack:
+        process = _Process(stack, find_program("mongod", version), arguments)
+        yield Deployment(f"mongodb://{process.address}", [process])
+
+
+@contextmanager
+def replica_set(
+    version: str | None = None, *, members: int = 1, arguments: Sequence[str] = ()
+) -> Iterator[Deployment]:
+    """A replica set. One member is enough for transactions and change streams."""
+    with ExitStack() as stack:
+        processes = _replica_set(stack, version, "rs", members, arguments)
+        addresses = ",".join(process.address for process in processes)
+        yield Deployment(f"mongodb://{addresses}/?replicaSet=rs", processes)
+
+
+@contextmanager
+def sharded_cluster(version: str | None = None, *, shards: int = 2) -> Iterator[Deployment]:
+    """A `mongos` in front of shards of one member each, named `shard0`, `shard1` and so on."""
+    with ExitStack() as stack:
+        (config,) = _replica_set(stack, version, "config", 1, ["--configsvr"])
+        routing = ["--configdb", f"config/{config.address}"]
+        router = _Process(stack, find_program("mongos", version), routing)
+        for name in [f"shard{number}" for number in range(shards)]:
+            (shard,) = _replica_set(stack, version, name, 1, ["--shardsvr"])
+            router.command({"addShard": f"{name}/{shard.address}", "name": name})
+        yield Deployment(f"mongodb://{router.address}", [router])
+
+
+def _replica_set(
+    stack: ExitStack, version: str | None, name: str, count: int, arguments: Sequence[str]
+) -> list[_Process]:
+    program = find_program("mongod", version)
+    arguments = ["--replSet", name, "--oplogSize", "100", *arguments]
+    processes = [_Process(stack, program, arguments) for _ in range(count)]
+    configuration = {
+        "_id": name,
+        "configsvr": "--configsvr" in arguments,
+        "members": [{"_id": number, "host": p.address} for number, p in enumerate(processes)],
+        "settings": {"electionTimeoutMillis": 2000, "heartbeatIntervalMillis": 500},
+    }
+    processes[0].command("replSetInitiate", configuration)
+    Deployment("", processes).restart()
+    return processes
