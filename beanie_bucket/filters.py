@@ -67,6 +67,9 @@ class Selection:
         return replace(self, buckets=(*self.buckets, condition))
 
 
+NOTHING = Selection(start=LATEST, end=EARLIEST)
+
+
 def narrow(spec: Spec, selection: Selection, filters: tuple[object, ...]) -> Selection:
     for clause in [clause for given in filters for clause in _clauses(spec, given, 0)]:
         if bounds := time_bounds(spec, clause):

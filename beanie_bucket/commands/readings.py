@@ -12,7 +12,8 @@ from beanie_bucket.commands.expressions import (
     with_defaults,
 )
 from beanie_bucket.commands.prefilter import is_edge, prefilter
-from beanie_bucket.filters import Selection, all_of, paths_in, relocate
+from beanie_bucket.filters import LOGICAL, Selection, all_of, paths_in, relocate
+from beanie_bucket.instants import TICK
 from beanie_bucket.spec import META, Spec
 from beanie_bucket.values import Doc
 
@@ -90,13 +91,24 @@ def places(spec: Spec, selection: Selection, ids: list[Any]) -> list[Doc]:
 def from_native(spec: Spec, selection: Selection) -> Readings:
     locate = in_native(spec)
     stages = [{"$match": native_filter(spec, selection)}]
-    return Readings(stages + _matching(spec, selection.values, locate), locate, ("_id",))
+    values = [_inclusive(spec, clause) for clause in selection.values]
+    return Readings(stages + _matching(spec, values, locate), locate, ("_id",))
 
 
 def native_filter(spec: Spec, selection: Selection) -> Doc:
     """Series and range, without the filters on values."""
     clauses = [*selection.series, *range_clauses(spec, selection)]
-    return all_of([relocate(clause, in_native(spec)) for clause in clauses])
+    return all_of([relocate(_inclusive(spec, clause), in_native(spec)) for clause in clauses])
+
+
+def _inclusive(spec: Spec, clause: Doc) -> Doc:
+    """5.0.3 cuts a `$lt` on time to whole seconds, and so misses readings in the last of them."""
+    ((name, condition),) = clause.items()
+    if name in LOGICAL:
+        return {name: [_inclusive(spec, inner) for inner in condition]}
+    if name == spec.time and condition.get("$lt"):
+        return {name: {"$lte": condition["$lt"] - TICK}}
+    return clause
 
 
 def range_clauses(spec: Spec, selection: Selection) -> list[Doc]:

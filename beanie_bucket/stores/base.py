@@ -17,7 +17,7 @@ from beanie_bucket.commands import groups
 from beanie_bucket.commands.readings import Readings, flatten
 from beanie_bucket.duplicates import EXPIRED
 from beanie_bucket.errors import UnsupportedError
-from beanie_bucket.filters import Selection
+from beanie_bucket.filters import NOTHING, Selection
 from beanie_bucket.partials import Chunks, Grouping, Stream, folded, with_fallback
 from beanie_bucket.periods import Grid
 from beanie_bucket.results import Problem, Stats
@@ -225,7 +225,9 @@ class Store(ABC):
             return selection, period.grids(instants.EARLIEST, instants.LATEST)
         if not (start and end and end - start < _LONGEST_UNMEASURED):
             extent = await self.extent(selection, session)
-            selection = selection.within(*extent or (instants.LATEST, instants.EARLIEST))
+            if extent is None:
+                return NOTHING, []
+            selection = selection.within(period.window(extent[0])[0], period.ceil(extent[1]))
             start, end = selection.start, selection.end
         assert start is not None
         assert end is not None

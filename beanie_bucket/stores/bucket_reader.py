@@ -4,6 +4,8 @@ from contextlib import aclosing
 from operator import itemgetter
 from typing import Any
 
+from bson import MinKey
+
 from beanie_bucket.commands import prefilter, readings
 from beanie_bucket.filters import Selection, all_of
 from beanie_bucket.partials import Chunks
@@ -138,7 +140,9 @@ async def _newest_parts(
     if innermost:
         group["high"] = {"$first": "$_bucket.high"}
         group["last"] = {"$first": {"$slice": ["$measurements", -1]}}
-    match = all_of([spec.bucket_key(prefix), *prefilter.indexed(spec, selection)])
+    # Without some condition on the field, a range of time makes the planner give up skipping.
+    anything = {names[0]: {"$gte": MinKey()}}
+    match = all_of([spec.bucket_key(prefix), anything, *prefilter.indexed(spec, selection)])
     pipeline = [{"$match": match}, {"$sort": dict.fromkeys(names, -1)}, {"$group": group}]
     tops = [((*prefix, row["_id"]), row) for row in await store.driver.rows(pipeline, session)]
     if innermost:

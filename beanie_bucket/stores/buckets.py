@@ -10,7 +10,7 @@ from beanie_bucket.batch import Batch
 from beanie_bucket.commands import indexes, prefilter, readings
 from beanie_bucket.commands.expressions import cell_of
 from beanie_bucket.errors import BucketError, StorageError
-from beanie_bucket.filters import Selection
+from beanie_bucket.filters import NOTHING, Selection
 from beanie_bucket.instants import EARLIEST, LATEST
 from beanie_bucket.partials import Chunks, Grouping, Stream
 from beanie_bucket.periods import Grid
@@ -170,7 +170,7 @@ class BucketStore(Store):
         if spec.rollups and not whole.is_empty and not in_transaction(session):
             streams, left = await self.rollups.streams(whole, grouping, grids, from_buckets)
             if streams:
-                whole = whole.in_buckets(prefilter.starting_within(left)) if left else _NOTHING
+                whole = whole.in_buckets(prefilter.starting_within(left)) if left else NOTHING
         if not whole.is_empty:
             streams.append(from_buckets(whole))
         if cut:
@@ -238,6 +238,3 @@ class BucketStore(Store):
     async def refresh_rollups(self) -> int:
         await self.inspect()
         return await self.rollups.refresh(self.cutoff()) if self.spec.rollups else 0
-
-
-_NOTHING = Selection(start=LATEST, end=EARLIEST)

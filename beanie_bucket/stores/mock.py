@@ -17,7 +17,7 @@ from pymongo.errors import DuplicateKeyError
 from beanie_bucket.commands import prefilter, readings, writes
 from beanie_bucket.errors import BucketError, UnsupportedError
 from beanie_bucket.fields import Kind, Type, stored_fields, stored_name
-from beanie_bucket.filters import Selection, all_of
+from beanie_bucket.filters import Selection, all_of, paths_in
 from beanie_bucket.partials import Chunks, Grouping, Stream, folded
 from beanie_bucket.results import Stats
 from beanie_bucket.spec import Key, Spec
@@ -146,6 +146,10 @@ class MockStore(BucketStore):
         condition, model = _comparable(all_of(clauses)), self.spec.codec.model
         if selection.values:
             flats = [_comparable(self._completed(model, flat)) for flat in flats]
+        # On a server a path through a null is missing. The mock only sees that of an absent field.
+        for path in {path for clause in selection.values for path in paths_in(clause)}:
+            for flat in flats:
+                _drop_null_parent(flat, path)
         with our_errors():
             return [place for place, flat in enumerate(flats) if filter_applies(condition, flat)]
 
@@ -160,6 +164,15 @@ class MockStore(BucketStore):
             elif held.kind is Kind.MODEL and isinstance(stored[name], dict):
                 completed[name] = self._completed(held.annotation, stored[name])
         return completed
+
+
+def _drop_null_parent(document: Any, path: str) -> None:
+    parent, dot, inner = path.partition(".")
+    if dot and isinstance(document, dict) and parent in document:
+        if document[parent] is None:
+            del document[parent]
+        else:
+            _drop_null_parent(document[parent], inner)
 
 
 def _comparable(value: Any) -> Any:

@@ -1,0 +1,55 @@
+"""The stores, servers and clients that the contract runs on, and how they differ."""
+
+import os
+from dataclasses import dataclass
+
+# What a back end may lack.
+CORRECTIONS = "corrections"
+BUCKET_READS = "Beanie's reads"
+PARTIAL_DELETES = "deletes by time or value"
+SERIES_DELETES = "deletes of whole series"
+FAR_DATES = "dates outside 1970 to 2037"
+SIZES = "sizes"
+
+
+@dataclass(frozen=True)
+class Backend:
+    storage: str
+    version: str | None = None
+    """`None` is the default server: MONGODB_URI, or 8.0."""
+    client: str = "pymongo"
+
+    def __str__(self):
+        return f"{self.storage}-{self.client}-{self.version or 'default'}"
+
+    def lacks(self, version):
+        """`version` is what the server reports."""
+        native = self.storage == "timeseries"
+        differences = {
+            CORRECTIONS: native,
+            BUCKET_READS: native,
+            PARTIAL_DELETES: native and version < (7,),
+            SERIES_DELETES: native and version < (5, 0, 5),
+            FAR_DATES: native and version < (6,),
+            SIZES: self.client == "mock",
+        }
+        return {feature for feature, lacking in differences.items() if lacking}
+
+
+def _on(version):
+    # Before 5.0 there is no native storage, and "auto" has to fall back to buckets.
+    storages = ["auto"] if version < "5" else ["buckets", "timeseries"]
+    return [Backend(storage, version) for storage in storages]
+
+
+if versions := os.environ.get("CONTRACT_VERSIONS"):
+    BACKENDS = [backend for version in versions.split() for backend in _on(version)]
+else:
+    BACKENDS = [
+        Backend("buckets"),
+        Backend("timeseries"),
+        *_on("5.0"),
+        Backend("buckets", client="motor"),
+        Backend("timeseries", client="motor"),
+        Backend("auto", client="mock"),
+    ]

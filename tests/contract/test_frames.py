@@ -1,0 +1,78 @@
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+
+from beanie_bucket import BucketError, RecordResult
+from tests.contract.test_field_types import trades  # noqa: F401
+from tests.support import reading
+
+# Berlin's two 02:30s, which a careless conversion would make one.
+SENT = [reading("2024-10-27T00:30Z", 1.5, humidity=2**60 + 1), reading("2024-10-27T01:30Z", 2.5)]
+SCHEMA = {
+    "sensor_id": pa.int64(),
+    "timestamp": pa.timestamp("ms", "UTC"),
+    "temperature": pa.float64(),
+    "humidity": pa.int64(),
+}
+
+
+def local_table():
+    schema = pa.schema(SCHEMA | {"timestamp": pa.timestamp("ns", "Europe/Berlin")})
+    return pa.Table.from_pylist([each.model_dump() for each in SENT], schema)
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [
+        lambda table: table,
+        pl.from_arrow,
+        lambda table: table.to_pandas(types_mapper=pd.ArrowDtype),
+        lambda table: table.to_pandas(integer_object_nulls=True).set_index("timestamp"),
+    ],
+    ids=["arrow", "polars", "pandas-arrow", "pandas-indexed"],
+)
+async def test_a_frame_is_recorded(anywhere, convert):
+    model = await anywhere.model()
+    assert await model.record_many(convert(local_table())) == RecordResult(inserted=2)
+    assert await model.find_readings().to_list() == SENT
+
+
+async def test_nan_and_nat_in_a_frame_are_missing(anywhere):
+    model = await anywhere.model()
+    times = pd.to_datetime(["2024-01-01T00:00", "2024-01-01T00:01", None])
+    frame = pd.DataFrame(
+        {"sensor_id": 1, "timestamp": times, "temperature": 20, "humidity": [40, None, 1]}
+    )
+    with pytest.raises(BucketError, match=r"position 2.*timestamp"):
+        await model.record_many(frame)
+    assert await model.find_readings().count() == 0
+    assert await model.record_many(frame, on_invalid="skip") == RecordResult(inserted=2, invalid=1)
+    assert await model.find_readings().to_list() == [reading(0, humidity=40), reading(1)]
+
+
+@pytest.mark.parametrize("sent", [SENT, []], ids=["full", "empty"])
+async def test_frames_are_typed_and_zone_aware(anywhere, sent):
+    model = await anywhere.model(*sent)
+    query = model.find_readings()
+    table, pandas, polars = await query.to_arrow(), await query.to_pandas(), await query.to_polars()
+    assert table.schema == pa.schema(SCHEMA)
+    assert table.to_pylist() == polars.to_dicts() == [each.model_dump() for each in sent]
+    assert list(map(str, pandas.dtypes)) == ["int64", "datetime64[ms, UTC]", "float64", "Int64"]
+    assert await model.record_many(pandas) == RecordResult(duplicates=len(sent))
+    summaries = query.summarize("1h", tz="Europe/Berlin")
+    polars = await summaries.to_polars()
+    assert polars.schema["start_date"] == pl.Datetime("ms", "Europe/Berlin")
+    assert polars.schema["mean"] == pl.Float64
+    assert polars["start_date"].dt.epoch("s").to_list() == [1729987200, 1729990800][: len(sent)]
+    assert (await summaries.to_pandas())["total"].tolist() == [each.temperature for each in sent]
+
+
+async def test_nested_models_lists_and_decimals_keep_their_types(trades):  # noqa: F811
+    table = await trades.find_readings().to_arrow()
+    assert table["unit_price"].type == pa.decimal128(38, 1)
+    assert table["place"].to_pylist()[1:] == [{"latitude": 52.0, "index": 1}, None]
+    assert table["notes"].to_pylist() == [["$a"]] * 3
+    empty = await trades.find_readings({"desk_name": "none"}).to_polars()
+    assert empty.schema["place"] == pl.Struct({"latitude": pl.Float64, "index": pl.Int64})
+    assert (await trades.record_many(table)).duplicates == 3

@@ -1,0 +1,169 @@
+"""Models and helpers that the tests share."""
+
+import inspect
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass
+from datetime import datetime, timedelta, timezone
+from typing import Any
+
+import beanie
+import pytest
+from beanie import init_beanie
+from pydantic import BaseModel
+from pymongo import monitoring
+
+from beanie_bucket import BucketDocument, BucketError, adapt_database, bucketed, computed
+from beanie_bucket.testing import temporary_database
+
+UTC = timezone.utc
+T0 = datetime(2024, 1, 1, tzinfo=UTC)
+BEANIE_CLIENT = "motor" if beanie.__version__.startswith("1.") else "pymongo"
+
+
+class Reading(BaseModel):
+    sensor_id: int
+    timestamp: datetime
+    temperature: float
+    humidity: int | None = None
+
+
+def at(minutes):
+    return T0 + timedelta(minutes=minutes)
+
+
+def utc(text):
+    return datetime.fromisoformat(text).replace(tzinfo=UTC)
+
+
+def reading(when, temperature=20.0, sensor=1, humidity=None):
+    """`when` is minutes after T0, or a time."""
+    timestamp = at(when) if isinstance(when, int | float) else when
+    return Reading(
+        sensor_id=sensor, timestamp=timestamp, temperature=temperature, humidity=humidity
+    )
+
+
+def temperatures(readings):
+    return [each.temperature for each in readings]
+
+
+def declare(name="readings", granularity="1h", **options):
+    """A new class each time. Two on one collection share nothing, like two processes."""
+    collection = name
+
+    @bucketed(granularity, **options)
+    class Temperatures(BucketDocument[Reading]):
+        sensor_id: int
+        total: float = computed.sum("temperature")
+        mean: float = computed.avg("temperature")
+        low: float = computed.min("temperature")
+        high: float = computed.max("temperature")
+        opening: float = computed.first("temperature")
+        closing: float = computed.last("temperature")
+        humid: int = computed.count("humidity")
+        driest: int | None = computed.min("humidity")
+        mean_humidity: float | None = computed.avg("humidity")
+
+        class Settings:
+            name = collection
+
+    return Temperatures
+
+
+class Commands(monitoring.CommandListener):
+    def __init__(self):
+        self.sent = []
+
+    def started(self, event):
+        self.sent.append(event.command)
+
+    def succeeded(self, event):
+        pass
+
+    def failed(self, event):
+        pass
+
+    def named(self, name):
+        return [command for command in self.sent if next(iter(command)) == name]
+
+
+@dataclass
+class Site:
+    """An empty database, and what its back end is like."""
+
+    database: Any
+    storage: str
+    lacks: set[str]
+    commands: Commands
+
+    @classmethod
+    @asynccontextmanager
+    async def on(cls, uri, storage="buckets", **options):
+        commands = Commands()
+        async with temporary_database(uri, event_listeners=[commands], **options) as database:
+            if BEANIE_CLIENT != "pymongo":
+                database = adapt_database(database)
+            yield cls(database, storage, set(), commands)
+
+    async def start(self, *models, **options):
+        await init_beanie(database=self.database, document_models=list(models), **options)
+        return models[0]
+
+    async def model(self, *readings, **options):
+        model = await self.start(declare(**{"storage": self.storage} | options))
+        if readings:
+            await model.record_many(readings)
+        return model
+
+    async def documents(self, name="readings"):
+        found = await self.database[name].find().to_list(None)
+        return sorted(found, key=lambda d: (d["start_date"], d["part"]))
+
+    @contextmanager
+    def needing(self, feature):
+        """The block passes, or where the feature is lacking it raises and names a remedy."""
+        if feature in self.lacks:
+            with pytest.raises(BucketError, match=r"storage='buckets'|find_readings|real server"):
+                yield
+        else:
+            yield
+
+    async def read_by(self, action):
+        """The index keys or documents, whichever are more, that the server reads for `action`."""
+        log = self.database["system.profile"]
+        await self.database.command("profile", 2)
+        await action()
+        await self.database.command("profile", 0)
+        entries = await log.find().to_list(None)
+        await log.drop()
+        assert entries
+        return sum(max(e.get("keysExamined", 0), e.get("docsExamined", 0)) for e in entries)
+
+
+def interrupt(owner, method, action, *, call=1):
+    """Run `action` just before the `call`th use of a method, to force an interleaving."""
+    original, calls = getattr(owner, method), []
+
+    async def interrupted(*args, **options):
+        calls.append(args)
+        if call is None or len(calls) == call:
+            result = action()
+            if inspect.isawaitable(result):
+                await result
+        return await original(*args, **options)
+
+    setattr(owner, method, interrupted)
+    return calls
+
+
+class Crash(BaseException):
+    """Stands for the death of a process: no handler of the library's sees it as an error."""
+
+
+def crash():
+    raise Crash
+
+
+def driver_of(model):
+    """Every write of the model, and every read that a write relies on, goes through this."""
+    return model._bucket_store().primary

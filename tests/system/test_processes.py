@@ -1,0 +1,118 @@
+"""Real processes race, die and start again. Nothing is lost and nothing is doubled."""
+
+import asyncio
+import sys
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import pytest
+
+from beanie_bucket.testing import replica_set, sharded_cluster
+from tests import oracle
+from tests.support import Site, at, reading
+from tests.system.worker import OPTIONS, READINGS
+
+
+@asynccontextmanager
+async def worker(uri, site, job, seed):
+    process = await asyncio.create_subprocess_exec(
+        *(sys.executable, "-m", "tests.system.worker", uri, site.database.name, job, str(seed)),
+        stdout=asyncio.subprocess.PIPE,
+        cwd=Path(__file__).parents[2],
+    )
+    try:
+        yield process
+    finally:
+        if process.returncode is None:
+            process.kill()
+        await process.wait()
+
+
+async def stampede(uri, site, model, meanwhile=None):
+    started = asyncio.Event()
+
+    async def run(job, seed, deaths):
+        for life in range(deaths):
+            async with worker(uri, site, job, seed + 4 * life) as process:
+                for _ in range(3 + life):
+                    assert await process.stdout.readline()
+                await asyncio.sleep(0.02)
+        async with worker(uri, site, job, seed) as process:
+            await process.stdout.readline()
+            started.set()
+            await process.communicate()
+            assert process.returncode == 0
+
+    async def disturb():
+        await started.wait()
+        if meanwhile:
+            await meanwhile()
+        assert (await model.verify()).ok
+
+    senders = [run("send", seed, deaths) for seed, deaths in enumerate([0, 0, 1, 2])]
+    await asyncio.wait_for(asyncio.gather(*senders, run("churn", 9, 0), disturb()), 600)
+    query = model.find_readings()
+    assert await query.to_list() == READINGS
+    rows = await query.summarize("1h").to_list()
+    assert oracle.dumped(rows) == oracle.summarize(READINGS, "1h")
+    assert (await model.verify()).ok
+
+
+async def test_workers_that_overlap_die_and_delete(uri, site):
+    await stampede(uri, site, await site.model(**OPTIONS))
+
+
+async def test_late_readings_land_while_another_process_appends_flat_out(uri, site):
+    model, late = await site.model(max_readings=100_000), [reading(m) for m in range(10)]
+    async with worker(uri, site, "append", 0) as process:
+        await process.stdout.readline()
+        for each in late:
+            assert (await model.record(each)).inserted == 1
+        assert process.returncode is None
+    found = await model.find_readings().to_list()
+    appended = [at(30 + number / 60_000) for number in range(1, len(found) - 9)]
+    assert [each.timestamp for each in found] == [each.timestamp for each in late] + appended
+    assert (await model.verify()).ok
+
+
+@pytest.mark.slow
+async def test_the_primary_is_killed_under_load():
+    with replica_set("8.0", members=3) as servers:
+
+        async def fail_over():
+            for _ in range(2):
+                await asyncio.to_thread(servers.kill_primary)
+                await asyncio.sleep(4)
+                await asyncio.to_thread(servers.restart)
+
+        async with Site.on(servers.uri) as site:
+            await stampede(servers.uri, site, await site.model(**OPTIONS), fail_over)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "key", [{"sensor_id": 1, "start_date": 1}, {"sensor_id": "hashed"}], ids=["ranged", "hashed"]
+)
+async def test_through_mongos_on_two_shards(key):
+    with sharded_cluster("8.0") as cluster:
+        async with Site.on(cluster.uri) as site:
+            model = await site.model(**OPTIONS, rollups=["1d"])
+            admin, name = site.database.client.admin, f"{site.database.name}.readings"
+            if key["sensor_id"] == "hashed":
+                await site.database["readings"].create_index(list(key.items()))
+            await admin.command("shardCollection", name, key=key)
+            if key["sensor_id"] == 1:
+                middle = {"sensor_id": 2, "start_date": at(120)}
+                await admin.command("split", name, middle=middle)
+                home = await site.database.client.config.databases.find_one(site.database.name)
+                away = ({"shard0", "shard1"} - {home["primary"]}).pop()
+                await admin.command("moveChunk", name, find=middle, to=away)
+            await stampede(cluster.uri, site, model, model.refresh_rollups)
+            shards = (await site.database.command("collStats", "readings"))["shards"]
+            assert [shard["count"] > 0 for shard in shards.values()] == [True, True]
+            query = model.find_readings()
+            assert await query.latest() == READINGS[-5:]
+            await model.refresh_rollups()
+            rows = await query.summarize("1d").to_list()
+            assert oracle.dumped(rows) == oracle.summarize(READINGS, "1d")
+            assert (await model.stats()).readings == len(READINGS)
