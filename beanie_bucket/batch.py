@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from decimal import Decimal
-from itertools import chain, repeat
+from itertools import chain
 from operator import is_
 from types import NoneType
 from typing import Any
@@ -24,7 +24,7 @@ from beanie_bucket.errors import InvalidReadingError, UnknownFieldError
 from beanie_bucket.fields import Field, Kind, find_field, stored_name
 from beanie_bucket.instants import stored_offset, to_instants
 from beanie_bucket.spec import Key, Spec
-from beanie_bucket.values import INT64, Doc, from_stored, plain, stored_size
+from beanie_bucket.values import INT64, Doc, as_rows, from_stored, plain, stored_size
 
 MOST_READING_BYTES = 15 * 2**20
 MOST_VALUE_BYTES = 16 * 2**10
@@ -32,6 +32,9 @@ MOST_VALUE_BYTES = 16 * 2**10
 LARGEST_SUMMAND = 1e290
 """No number of readings that a database can hold adds up to infinity from here."""
 
+# Few enough that the models die young. In thousands they outlive two garbage collections, and set
+# off full ones that cost more than all the rest.
+_ROWS_AT_ONCE = 125
 _DEEPEST = 100  # MongoDB's own limit on nesting, and the way out of a cycle
 _TYPES: dict[Kind, set[type]] = {
     Kind.BOOL: {bool},
@@ -100,14 +103,16 @@ class Validator:
 
     def check(self, rows: list[Any], position: int = 0) -> Iterator[Batch | InvalidReadingError]:
         """Runs of valid readings and an error for each other, in order, from `position` on."""
-        try:
-            batch = None if _has_numpy(rows) else self._build(rows)
-        except _Fault:
-            batch = None
-        if batch is None:
-            yield from self._isolate([cleaned(row) for row in rows], position)
-        else:
-            yield batch
+        for first in range(0, len(rows), _ROWS_AT_ONCE):
+            some = rows[first : first + _ROWS_AT_ONCE]
+            try:
+                batch = None if _has_numpy(some) else self._build(some)
+            except _Fault:
+                batch = None
+            if batch is None:
+                yield from self._isolate([cleaned(row) for row in some], position + first)
+            else:
+                yield batch
 
     def _isolate(self, rows: list[Any], position: int) -> Iterator[Batch | InvalidReadingError]:
         try:
@@ -179,8 +184,7 @@ class Validator:
 
     def _assemble(self, columns: dict[str, list[Any]], readings: list[Any]) -> Batch:
         spec = self._spec
-        rows = zip(*[columns[name] for name in self._names])
-        measurements = list(map(dict, map(zip, repeat(self._names), rows)))
+        measurements = as_rows({name: columns[name] for name in self._names}, len(readings))
         if self._codec.allows_extra:
             for measurement, reading in zip(measurements, readings):
                 extra = _finite(self._codec.encode(reading.model_extra or {}))

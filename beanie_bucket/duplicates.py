@@ -1,8 +1,11 @@
 """Applies an `on_duplicate` policy to new readings of one series. Pure."""
 
+from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
+from itertools import groupby
+from operator import itemgetter
 
 from pydantic import BaseModel
 
@@ -28,22 +31,32 @@ def tally(outcomes: bytes | bytearray) -> RecordResult:
 
 
 @dataclass(slots=True)
-class Addition:
-    """A reading to write, by its index in the batch."""
-
-    index: int
-    measurement: Doc
-    outcomes: dict[int, int]
-    """True once it is written: its own, and those of its repeats in the same batch."""
-    replaces: list[Doc] = field(default_factory=list)
-
-
-@dataclass(slots=True)
 class Resolution:
-    additions: list[Addition]
-    """In time order, then in order of arrival."""
-    outcomes: dict[int, int]
-    """Of the readings that need no write."""
+    """What to write and what it means. Readings go by their index in the batch.
+
+    A reading that met no other at its instant, as most do, is only named in `additions`.
+    """
+
+    additions: list[int] = field(default_factory=list)
+    """The readings to write, by time and then arrival."""
+    settled: dict[int, int] = field(default_factory=dict)
+    """The outcomes of readings that need no write."""
+    contested: dict[int, dict[int, int]] = field(default_factory=dict)
+    """What is true once an addition is written: its own outcome, and those of its repeats."""
+    corrections: dict[int, Doc] = field(default_factory=dict)
+    """What to store for an addition, where that is more than its measurement."""
+    replaces: dict[int, list[Doc]] = field(default_factory=dict)
+    """The stored measurements that an addition takes the place of."""
+
+    def measurements(self, batch: Batch, additions: Sequence[int]) -> list[Doc]:
+        return [self.corrections.get(index) or batch.measurements[index] for index in additions]
+
+    def outcomes(self, additions: Sequence[int]) -> dict[int, int]:
+        """What is true once these additions are written."""
+        outcomes = dict.fromkeys(additions, INSERTED)
+        for index in additions if self.contested else ():
+            outcomes |= self.contested.get(index, {})
+        return outcomes
 
 
 def resolve(
@@ -52,47 +65,68 @@ def resolve(
     key: Key,
     batch: Batch,
     indexes: Sequence[int],
-    stored: Iterable[Doc],
+    stored: Sequence[Doc],
 ) -> Resolution:
     """Decide each reading in turn, as if it had been recorded alone. `indexes` is in time order."""
-    times, time = batch.times, spec.time
+    if policy in ("keep_distinct", "keep_first") and _is_replay(batch, indexes, stored, spec.time):
+        return Resolution(settled=dict.fromkeys(indexes, DUPLICATE))
+    distinct = set(map(batch.times.__getitem__, indexes))
     stored_at: dict[datetime, list[Doc]] = {}
     for measurement in stored:
-        stored_at.setdefault(measurement[time], []).append(measurement)
-    resolution = Resolution([], {})
-    instant = None
-    old: list[Doc] = []
-    new: list[Addition] = []
+        if measurement[spec.time] in distinct:
+            stored_at.setdefault(measurement[spec.time], []).append(measurement)
+    if not stored_at and len(distinct) == len(indexes):
+        return Resolution(list(indexes))
+    resolution = Resolution()
+    for instant, tied in groupby(indexes, batch.times.__getitem__):
+        _resolve_instant(spec, policy, key, batch, tied, stored_at.get(instant, []), resolution)
+    return resolution
+
+
+def _resolve_instant(
+    spec: Spec,
+    policy: Policy,
+    key: Key,
+    batch: Batch,
+    indexes: Iterable[int],
+    old: list[Doc],
+    resolution: Resolution,
+) -> None:
+    contested, present = resolution.contested, list(old)
+    new: list[int] = []
     for index in indexes:
         measurement = batch.measurements[index]
-        if times[index] != instant:
-            resolution.additions += new
-            instant, old, new = times[index], stored_at.get(times[index], []), []
-            if not old:
-                new.append(Addition(index, measurement, {index: INSERTED}))
-                continue
-            if old == [measurement] and policy != "keep_all":
-                resolution.outcomes[index] = DUPLICATE
-                continue
-        present = old + [addition.measurement for addition in new]
-        twin = _find_twin(spec, key, measurement, present)
-        if policy == "keep_all" or (policy == "keep_distinct" and twin is None):
-            outcome = INSERTED_CONFLICT if twin is None else INSERTED
-            new.append(Addition(index, measurement, {index: outcome}))
+        twin = _find_twin(spec, key, measurement, present) if present else None
+        if not present or policy == "keep_all" or (policy == "keep_distinct" and twin is None):
+            if present and twin is None:
+                contested[index] = {index: INSERTED_CONFLICT}
+            new.append(index)
+            present.append(measurement)
         elif policy == "keep_last" and (twin is None or len(present) > 1):
-            kept = _with_unknown_fields(spec.codec.model, measurement, present[-1])
-            correction = Addition(index, kept, {index: REPLACED}, old)
-            for overtaken in new:
-                correction.outcomes |= overtaken.outcomes
-                correction.replaces = correction.replaces + overtaken.replaces
-            old, new = [], [correction]
+            contested[index] = resolution.outcomes(new) | {index: REPLACED}
+            if new:  # an earlier reading of this batch, which now need not be written
+                old = resolution.replaces.pop(new[0], [])
+            if old:
+                resolution.replaces[index] = old
+            present = [_with_unknown_fields(spec.codec.model, measurement, present[-1])]
+            resolution.corrections[index] = present[0]
+            old, new = [], [index]
         else:
+            outcome = DUPLICATE_CONFLICT if twin is None else DUPLICATE
             # A repeat of a reading in this batch is only safe to drop once that one is written.
-            place = (twin or 0) - len(old)
-            outcomes = new[place].outcomes if place >= 0 else resolution.outcomes
-            outcomes[index] = DUPLICATE_CONFLICT if twin is None else DUPLICATE
+            if (place := (twin or 0) - len(old)) >= 0:
+                contested.setdefault(new[place], {})[index] = outcome
+            else:
+                resolution.settled[index] = outcome
     resolution.additions += new
-    return resolution
+
+
+def _is_replay(batch: Batch, indexes: Sequence[int], stored: Sequence[Doc], time: str) -> bool:
+    """The usual repeat, an unbroken run of stored readings, found with one comparison."""
+    first = bisect_left(stored, batch.times[indexes[0]], key=itemgetter(time))
+    return bool(stored) and stored[first : first + len(indexes)] == [
+        batch.measurements[i] for i in indexes
+    ]
 
 
 def _find_twin(spec: Spec, key: Key, measurement: Doc, others: list[Doc]) -> int | None:

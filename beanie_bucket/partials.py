@@ -98,16 +98,20 @@ async def by_window(stream: Stream, grouping: Grouping) -> Stream:
     yield rows
 
 
-async def with_fallback(stream: Stream, fallback: Callable[[], Stream]) -> Stream:
-    """`stream` until it raises `StartOver`, then the rest from an equal stream."""
+async def with_fallback(
+    stream: Stream, fallback: Callable[[], Stream], grouping: Grouping
+) -> Stream:
+    """`stream` until it raises `StartOver`, then the rest from one over the same readings."""
     held: list[Partial] = []
     resume = None
     try:
         async with aclosing(stream):
             async for partials in stream:
                 if held and partials:
-                    # More partials may come for the last position, so it is not given out yet.
-                    resume = _position(held[-1])
+                    # More partials may come for the last window, so it is not given out yet.
+                    group, time, _ = held[-1]
+                    start = grouping.period.window(time)[0] if grouping.period else datetime.min
+                    resume = order_all(group), start
                     cut = bisect_left(held, resume, key=_position)
                     yield held[:cut]
                     held = held[cut:]

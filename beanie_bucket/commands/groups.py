@@ -12,7 +12,7 @@ from beanie_bucket.instants import EARLIEST
 from beanie_bucket.partials import Grouping, Partial, StartOver
 from beanie_bucket.periods import Grid
 from beanie_bucket.spec import Spec, picker
-from beanie_bucket.values import Doc, from_stored
+from beanie_bucket.values import Doc, dig, from_stored
 
 STALE = "stale"
 
@@ -40,6 +40,38 @@ def of_components(
     fresh = {"$eq": ["$_bucket.fingerprint", spec.fingerprint]}
     identity = _identity(by, "$start_date", grids) | {STALE: {"$cond": [fresh, "$$REMOVE", "$_id"]}}
     return _group(grouping, identity, operand, wide)
+
+
+def as_stored(spec: Spec, grouping: Grouping) -> list[Doc]:
+    """Where each row is one bucket's or rollup's window, `$group` would only cost time."""
+    paths = [spec.slots[component][0] for component in grouping.components]
+    shown = [*spec.key_names, "start_date", "part", "_bucket.fingerprint", *paths]
+    return [
+        {"$sort": dict.fromkeys([*spec.key_names, "start_date"], 1)},
+        {"$project": dict.fromkeys(shown, 1)},
+    ]
+
+
+def stored_partials(spec: Spec, grouping: Grouping, documents: list[Doc]) -> list[Partial]:
+    """From the documents of `as_stored`."""
+    keys = list(map(spec.key_of_bucket, documents))
+    columns = []
+    for component in grouping.components:
+        path = spec.slots[component][0]
+        column = (
+            [dig(d, path) for d in documents] if "." in path else [d.get(path) for d in documents]
+        )
+        if component.takes == "tagged":
+            tags = zip(column, keys, documents)
+            column = [tag and [tag[0], *key, d["part"], tag[-1]] for tag, key, d in tags]
+        columns.append(_numbers(component, column))
+    return list(zip(keys, [document["start_date"] for document in documents], zip(*columns)))
+
+
+def _numbers(component: Component, column: list[Any]) -> list[Any]:
+    if component.source is None or component.source.type.kind is Kind.FLOAT:
+        return column
+    return list(map(from_stored, column))
 
 
 def of_readings(
@@ -99,9 +131,7 @@ def to_partials(grouping: Grouping, rows: list[Doc]) -> list[Partial]:
     columns = []
     for place, component in enumerate(grouping.components):
         name = f"c{place}"
-        column = [row[name] for row in rows]
-        if component.source and component.source.type.kind is not Kind.FLOAT:
-            column = list(map(from_stored, column))
+        column = _numbers(component, [row[name] for row in rows])
         if _may_overflow(component) and any(type(v) is float and abs(v) > _SUSPECT for v in column):
             raise StartOver
         columns.append(column)

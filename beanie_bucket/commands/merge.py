@@ -4,16 +4,17 @@ The steps run in order and stop at the first that loses a race. Any prefix of th
 sound, so that a crash or a new plan can follow it.
 """
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
+from itertools import accumulate
 from operator import itemgetter
 
 from beanie_bucket.batch import Batch
 from beanie_bucket.commands import writes
 from beanie_bucket.commands.writes import OPEN, PART_BYTES, SEALED, Group, Write
-from beanie_bucket.duplicates import Addition, resolve
+from beanie_bucket.duplicates import Resolution, resolve
 from beanie_bucket.spec import Policy, Spec
 from beanie_bucket.values import Doc, stored_size
 
@@ -21,10 +22,10 @@ from beanie_bucket.values import Doc, stored_size
 @dataclass(slots=True)
 class Step:
     write: Write
-    decides: dict[int, int] = field(default_factory=dict)
-    """The outcomes that become true with this write."""
-    finishes: list[int] = field(default_factory=list)
-    """The readings that need nothing more after it."""
+    finishes: dict[int, int] = field(default_factory=dict)
+    """The outcomes of the readings that need nothing more after this write."""
+    begins: dict[int, int] = field(default_factory=dict)
+    """Those of corrections that it stores, and whose old value a later step removes."""
 
 
 @dataclass(slots=True)
@@ -46,7 +47,7 @@ def may_hold(part: Doc, times: Sequence[datetime]) -> bool:
 
 
 def plan_merge(spec: Spec, policy: Policy, batch: Batch, group: Group, parts: list[Doc]) -> Plan:
-    """`parts` are the window's, in order. Sealed ones have `measurements` only if `may_hold`."""
+    """`parts` are the window's, in order. A sealed one has its readings only if `may_hold`."""
     for part in parts:
         writes.check_own(spec, part)
     for part in parts[:-1]:
@@ -55,26 +56,27 @@ def plan_merge(spec: Spec, policy: Policy, batch: Batch, group: Group, parts: li
             # after expiry or delete_all() had removed it from under the others.
             write, _ = writes.rewrite(spec, part, part["measurements"], seal=True)
             return Plan({}, [Step(write)], complete=False)
-    stored = (measurement for part in parts for measurement in part.get("measurements", ()))
+    stored = [measurement for part in parts for measurement in part["measurements"]]
     resolution = resolve(spec, policy, group.key, batch, group.indexes, stored)
-    planner = _Planner(spec, batch, group, parts)
-    return Plan(resolution.outcomes, planner.steps(resolution.additions))
+    return Plan(resolution.settled, _Planner(spec, batch, group, parts, resolution).steps())
 
 
 class _Planner:
-    def __init__(self, spec: Spec, batch: Batch, group: Group, parts: list[Doc]) -> None:
+    def __init__(
+        self, spec: Spec, batch: Batch, group: Group, parts: list[Doc], resolution: Resolution
+    ) -> None:
         self._spec, self._batch, self._group, self._parts = spec, batch, group, list(parts)
+        self._resolution, self._replaces = resolution, resolution.replaces
         self._steps: list[Step] = []
-        self._unfinished: list[Addition] = []
 
-    def steps(self, additions: list[Addition]) -> list[Step]:
-        spec, parts = self._spec, self._parts
+    def steps(self) -> list[Step]:
+        spec, parts, additions = self._spec, self._parts, self._resolution.additions
         if additions and parts and parts[-1]["_bucket"]["state"] != SEALED:
             additions = self._fill_open_part(additions)
         number = parts[-1]["part"] + 1 if parts else 0
         high = parts[-1]["_bucket"]["high"] if parts else datetime.min
         while additions:
-            count = self._room(additions, 0, 0)
+            count = max(1, self._room(additions, 0, 0))  # an empty part takes one of any size
             taken, additions = additions[:count], additions[count:]
             measurements = self._in_order([], taken)
             high = max(high, measurements[-1][spec.time])
@@ -84,67 +86,58 @@ class _Planner:
         self._remove_replaced()
         return self._steps
 
-    def _fill_open_part(self, additions: list[Addition]) -> list[Addition]:
+    def _fill_open_part(self, additions: list[int]) -> list[int]:
         """Write what fits, seal the part if more is to come, and return the rest."""
         part = self._parts[-1]
-        kept, size = part["measurements"], part["_bucket"]["bytes"]
-        here = set(map(id, kept)) if any(addition.replaces for addition in additions) else set()
-        swapped, others, gone = [], [], set()
-        for addition in additions:
-            old = [measurement for measurement in addition.replaces if id(measurement) in here]
-            growth = self._size(addition) - sum(map(stored_size, old)) if old else 0
-            if old and (size + growth <= PART_BYTES or len(old) == len(part["measurements"])):
-                gone |= set(map(id, old))
-                addition.replaces = [m for m in addition.replaces if id(m) not in here]
-                swapped.append(addition)
-                size += growth
-            else:
-                others.append(addition)
-        if gone:
-            kept = [measurement for measurement in kept if id(measurement) not in gone]
+        kept, swapped, size = self._swap(part)
+        others = [index for index in additions if index not in swapped]
         count = self._room(others, len(kept) + len(swapped), size)
-        taken, rest = swapped + others[:count], others[count:]
-        measurements = self._in_order(kept, taken) if taken else kept
+        taken, rest = [*swapped, *others[:count]], others[count:]
+        measurements = self._in_order(kept, taken) if taken else part["measurements"]
         write, self._parts[-1] = writes.rewrite(self._spec, part, measurements, seal=bool(rest))
         self._add(write, taken)
         return rest
 
+    def _swap(self, part: Doc) -> tuple[list[Doc], set[int], int]:
+        """The readings that stay, the corrections that take the others' place, and their size."""
+        here = {id(measurement): measurement for measurement in part["measurements"]}
+        swapped, size = set(), part["_bucket"]["bytes"]
+        for index, replaced in self._replaces.items():
+            old = [measurement for measurement in replaced if id(measurement) in here]
+            growth = self._sizes([index])[0] - sum(map(stored_size, old))
+            if old and size + growth <= PART_BYTES:
+                self._replaces[index] = [m for m in replaced if not here.pop(id(m), None)]
+                swapped.add(index)
+                size += growth
+        return list(here.values()), swapped, size
+
     def _remove_replaced(self) -> None:
         """Only now that their corrections are stored, so that no crash loses both values."""
-        gone = {id(old) for addition in self._unfinished for old in addition.replaces}
+        gone = {id(old) for replaced in self._replaces.values() for old in replaced}
         if not gone:
             return
         for part in self._parts:
-            kept = [m for m in part.get("measurements", ()) if id(m) not in gone]
-            if len(kept) < len(part.get("measurements", ())):
+            kept = [m for m in part["measurements"] if id(m) not in gone]
+            if len(kept) < len(part["measurements"]):
                 self._steps.append(Step(writes.rewrite(self._spec, part, kept)[0]))
-        self._steps[-1].finishes += [i for each in self._unfinished for i in each.outcomes]
+        unfinished = [index for index, replaced in self._replaces.items() if replaced]
+        self._steps[-1].finishes |= self._resolution.outcomes(unfinished)
 
-    def _add(self, write: Write, additions: list[Addition]) -> None:
-        step = Step(write)
-        for addition in additions:
-            step.decides |= addition.outcomes
-            if addition.replaces:
-                self._unfinished.append(addition)
-            else:
-                step.finishes += addition.outcomes
-        self._steps.append(step)
+    def _add(self, write: Write, additions: list[int]) -> None:
+        outcomes, replaces = self._resolution.outcomes, self._replaces
+        finished = outcomes([index for index in additions if not replaces.get(index)])
+        self._steps.append(Step(write, finished, outcomes(list(filter(replaces.get, additions)))))
 
-    def _room(self, additions: list[Addition], count: int, size: int) -> int:
-        """How many of the first additions fit. An empty part takes one of any size."""
-        for fitted, addition in enumerate(additions):
-            size += self._size(addition)
-            held = count + fitted
-            if held and (held >= self._spec.max_readings or size > PART_BYTES):
-                return fitted
-        return len(additions)
+    def _room(self, additions: list[int], count: int, size: int) -> int:
+        """How many of the first additions fit beside `count` readings of `size` bytes."""
+        sizes = self._sizes(additions[: max(0, self._spec.max_readings - count)])
+        return bisect_right(list(accumulate(sizes)), PART_BYTES - size)
 
-    def _size(self, addition: Addition) -> int:
-        if addition.measurement is self._batch.measurements[addition.index]:
-            return self._batch.sizes[addition.index]
-        return stored_size(addition.measurement)
+    def _sizes(self, additions: list[int]) -> list[int]:
+        sizes, corrections = self._batch.sizes, self._resolution.corrections
+        return [stored_size(corrections[i]) if i in corrections else sizes[i] for i in additions]
 
-    def _in_order(self, kept: list[Doc], additions: list[Addition]) -> list[Doc]:
+    def _in_order(self, kept: list[Doc], additions: list[int]) -> list[Doc]:
         # The sort is stable, so ties stay in their order of arrival.
-        added = [addition.measurement for addition in additions]
+        added = self._resolution.measurements(self._batch, additions)
         return sorted(kept + added, key=itemgetter(self._spec.time))

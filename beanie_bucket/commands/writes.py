@@ -30,6 +30,7 @@ class Write(NamedTuple):
 
     filter: Doc | None
     document: Doc
+    upsert: bool = False
 
 
 @dataclass(slots=True)
@@ -105,7 +106,7 @@ class Appender:
             if value is not None:  # a stored null would win every later $min
                 for path in paths:
                     update[operator][path] = _storable(value)
-        return Write(guard, update)
+        return Write(guard, update, upsert=True)
 
 
 def fold_part(
@@ -158,11 +159,17 @@ def rewrite(
     if measurements is bucket["measurements"]:
         del written["measurements"]
     fields = contents(spec, spec.key_of_bucket(bucket), measurements) | written
-    update = {"$set": {path: value for path, value in fields.items() if value is not None}}
-    obsolete = [f"_bucket.components.{name}" for name in own.get("components", ())]
-    if absent := [path for path in [*fields, *obsolete] if fields.get(path) is None]:
-        update["$unset"] = dict.fromkeys(absent, "")
-    return Write(unchanged(spec, bucket), update), after
+    obsolete = dict.fromkeys(f"_bucket.components.{name}" for name in own.get("components", ()))
+    return Write(unchanged(spec, bucket), assignment(obsolete | fields)), after
+
+
+def assignment(fields: Doc) -> Doc:
+    """The update that sets these fields, and removes those that are `None`."""
+    update = {
+        "$set": {path: value for path, value in fields.items() if value is not None},
+        "$unset": {path: "" for path, value in fields.items() if value is None},
+    }
+    return {operator: named for operator, named in update.items() if named}
 
 
 def identity(spec: Spec, bucket: Doc) -> Doc:

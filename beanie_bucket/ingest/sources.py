@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
@@ -15,9 +15,9 @@ from beanie_bucket.ingest import frames
 class Feed:
     """A synchronous source."""
 
-    def __init__(self, rows: Iterator[Any], *, repeatable: bool = False) -> None:
-        self._rows = rows
-        self.repeatable = repeatable
+    def __init__(self, rows: Callable[[], Iterator[Any]], length: int | None = None) -> None:
+        self.rows, self._rows, self.length = rows, rows(), length or 0
+        self.repeatable = length is not None
         """Whether the caller still has every reading, so that all can be checked first."""
         self.ended = False
         self.error: Exception | None = None
@@ -43,7 +43,7 @@ class AsyncFeed(Feed):
     """Reads in a task of its own, so that waiting for a flush never cancels the source."""
 
     def __init__(self, rows: AsyncIterable[Any]) -> None:
-        super().__init__(iter(()))
+        super().__init__(().__iter__)
         self._source = rows
         self._held: list[Any] = []
         self._wanted = 0
@@ -93,8 +93,8 @@ class AsyncFeed(Feed):
 
 
 def feed_of(readings: Any) -> Feed:
-    if (rows := frames.rows_of(readings)) is not None:
-        return Feed(rows, repeatable=True)
+    if rows := frames.rows_of(readings):
+        return Feed(rows, len(readings))
     if isinstance(readings, AsyncIterable):
         return AsyncFeed(readings)
     if isinstance(readings, Mapping | BaseModel | str | bytes) or not isinstance(
@@ -104,4 +104,4 @@ def feed_of(readings: Any) -> Feed:
             "record_many takes an iterable, an async iterable or a data frame of readings, not a "
             f"{type(readings).__name__}. For one reading, use record()."
         )
-    return Feed(iter(readings), repeatable=isinstance(readings, Sequence))
+    return Feed(readings.__iter__, len(readings) if isinstance(readings, Sequence) else None)

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import chain, islice
 from typing import Any, Literal
 
 from beanie_bucket.batch import Batch, Validator
@@ -24,6 +25,8 @@ OnProgress = Callable[[RecordResult], object]
 GRACE = 5.0
 """Seconds for which a cancelled call goes on storing the readings that it has already taken."""
 
+MOST_HELD = 1_000_000
+
 _SLICE = 1_000  # readings validated between two turns of the event loop
 _MOST_BYTES = 32 * 2**20
 
@@ -34,7 +37,7 @@ class _Load:
 
     batch: Batch
     rows: list[Any] = field(default_factory=list)
-    positions: list[int] = field(default_factory=list)
+    positions: list[range] = field(default_factory=list)
     outcomes: bytearray = field(default_factory=bytearray)
     size: int = 0
 
@@ -62,6 +65,7 @@ class Import:
         self._task: asyncio.Task[None] | None = None
         self._unchecked: list[Any] = []
         self._all_first = self.feed.repeatable and self.on_invalid == "raise"
+        """Whether every load is held back until the last reading has proved valid."""
 
     async def run(self) -> RecordResult:
         try:
@@ -83,6 +87,8 @@ class Import:
 
     async def _consume(self) -> None:
         never: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        if self._all_first and self.feed.length > MOST_HELD:
+            await self._check_ahead()
         try:
             while not self.feed.ended:
                 room = min(_SLICE, self.batch_size - len(self._filling.rows))
@@ -105,6 +111,17 @@ class Import:
                 "See `result` for what was stored before that."
             ) from self.feed.error
 
+    async def _check_ahead(self) -> None:
+        """Validating twice takes less memory than holding so many readings."""
+        rows, position = self.feed.rows(), 0
+        while some := list(islice(rows, _SLICE)):
+            for found in self.validator.check(some, position):
+                if isinstance(found, InvalidReadingError):
+                    raise found
+            position += len(some)
+            await asyncio.sleep(0)
+        self._all_first = False
+
     def _check(self, rows: list[Any]) -> None:
         if not rows:
             return
@@ -118,7 +135,7 @@ class Import:
                 done = self._position - first
                 load.batch.extend(found)
                 load.rows += rows[done : done + len(found)]
-                load.positions += range(self._position, self._position + len(found))
+                load.positions.append(range(self._position, self._position + len(found)))
                 load.size += sum(found.sizes)
                 self._position += len(found)
         finally:
@@ -209,7 +226,7 @@ class Import:
         doubtful = [
             (position, row)
             for load in (*self._queue, self._filling)
-            for index, (position, row) in enumerate(zip(load.positions, load.rows))
+            for index, (position, row) in enumerate(zip(chain(*load.positions), load.rows))
             if not (load.outcomes and load.outcomes[index])
         ]
         error.result = self._result

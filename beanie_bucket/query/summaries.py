@@ -6,7 +6,7 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from datetime import datetime, timedelta, tzinfo
 from functools import lru_cache
-from itertools import groupby, repeat
+from itertools import groupby
 from operator import itemgetter
 from typing import Any, get_args
 
@@ -16,7 +16,7 @@ from beanie_bucket.aggregates import READINGS, Aggregate, Computed, Source, bind
 from beanie_bucket.errors import ArgumentError, check_choice
 from beanie_bucket.fields import SCALARS, Field, Kind, Type
 from beanie_bucket.filters import Selection, field_of
-from beanie_bucket.instants import TICK
+from beanie_bucket.instants import TICK, aware
 from beanie_bucket.partials import Grouping, Partial, Stream, by_window, folded, merged
 from beanie_bucket.periods import Period
 from beanie_bucket.query import fill as filling
@@ -27,7 +27,7 @@ from beanie_bucket.query.rows import Summary, row_model
 from beanie_bucket.spec import Declared, Key, Spec
 from beanie_bucket.stores.base import CHUNK, Store
 from beanie_bucket.stores.driver import Session
-from beanie_bucket.values import Doc, revive
+from beanie_bucket.values import Doc, as_rows, revive
 from beanie_bucket.zones import Zone
 
 _OWN_NAMES = ("start_date", "end_date", "transaction_count")
@@ -166,21 +166,25 @@ class SummaryQuery(FrameQuery[Summary]):
         if not rows:
             return []
         groups, starts, counts, *values = zip(*rows)
-        dates = {start: self._dates(start) for start in set(starts)}
+        dates = self._dates(set(starts))
         keys = [self._decoded(field, column) for field, column in zip(self._by, zip(*groups))]
         shown = [
             column if aggregate.result.kind in _AS_STORED else map(revive, column)
             for aggregate, column in zip(self._values.values(), values)
         ]
         names = [*(d.name for d in self._by.values()), *_OWN_NAMES, *(d.name for d in self._values)]
-        table = zip(*keys, *zip(*map(dates.__getitem__, starts)), counts, *shown)
-        found = list(map(dict, map(zip, repeat(names), table)))
+        table = [*keys, *zip(*map(dates.__getitem__, starts)), counts, *shown]
+        found = as_rows(dict(zip(names, table)), len(rows))
         return self._adapter.validate_python(found, strict=False, by_name=True, by_alias=True)
 
-    def _dates(self, start: datetime) -> list[datetime | None]:
-        selection = self._selection
-        edges = self._period.window(start) if self._period else (selection.start, selection.end)
-        return [edge and self._zone.localize(edge) for edge in edges]
+    def _dates(self, starts: set[datetime]) -> dict[datetime, tuple[datetime | None, ...]]:
+        period, local = self._period, self._zone.localize
+        if period is None:
+            edges = (self._selection.start, self._selection.end)
+            return dict.fromkeys(starts, tuple(edge and local(edge) for edge in edges))
+        if period.uniform:
+            return {start: (shown := aware(start), shown + period.length) for start in starts}
+        return {start: (local(start), local(period.window(start)[1])) for start in starts}
 
     def _decoded(self, field: Field, column: Sequence[Any]) -> Iterable[Any]:
         codec = self._spec.codec

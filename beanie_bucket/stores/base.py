@@ -248,7 +248,7 @@ class Store(ABC):
                 async for rows in batches:
                     yield groups.to_partials(grouping, rows)
 
-        return widening(stream)
+        return widening(stream, grouping)
 
     def grouped(
         self, selection: Selection, grouping: Grouping, grids: list[Grid], wide: bool
@@ -258,9 +258,9 @@ class Store(ABC):
         return groups.of_readings(self.spec, grouping, grids, readings, wide=wide)
 
 
-def widening(stream: Callable[[bool], Stream]) -> Stream:
+def widening(stream: Callable[[bool], Stream], grouping: Grouping) -> Stream:
     """Sum in 64 bits, and in decimals from the first row where that is not enough."""
-    return with_fallback(stream(False), lambda: stream(True))
+    return with_fallback(stream(False), lambda: stream(True), grouping)
 
 
 async def each(batches: AsyncGenerator[list[Doc], None]) -> AsyncGenerator[Doc, None]:

@@ -1,17 +1,16 @@
 """Writes a batch to buckets exactly once: append where the guard allows it, merge elsewhere."""
 
+import asyncio
 import logging
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 
-from pymongo import UpdateOne
-
 from beanie_bucket.batch import Batch
 from beanie_bucket.commands.merge import Plan, may_hold, plan_merge
 from beanie_bucket.commands.writes import SEALED, Appender, Group, group_by_window
-from beanie_bucket.duplicates import DUPLICATE, INSERTED, resolve
+from beanie_bucket.duplicates import DUPLICATE, resolve
 from beanie_bucket.errors import BucketError
 from beanie_bucket.spec import Key, Policy, Spec
 from beanie_bucket.stores.driver import DUPLICATE_KEY, Driver, Session, failure, in_transaction
@@ -23,6 +22,8 @@ logger = logging.getLogger("beanie_bucket")
 # A failed guard, a sum past 64 bits, or a component that is no longer a number. Merging mends each.
 _MERGE_INSTEAD = frozenset({DUPLICATE_KEY, 2, 14})
 _READINGS_PER_MERGE = 200_000
+_LANES, _GROUPS_PER_LANE = 4, 32
+_LARGE_GROUP, _MOST_REMEMBERED = 100, 10_000
 
 
 @dataclass(slots=True)
@@ -38,14 +39,18 @@ class _Job:
     """Faults of single windows, which do not stop the others."""
 
     def finish(self, outcomes: dict[int, int]) -> None:
+        final = self.outcomes
         for index, outcome in outcomes.items():
-            self.outcomes[index] = self.decided.pop(index, outcome)
+            final[index] = outcome
+        for index in self.decided.keys() & outcomes.keys() if self.decided else ():
+            final[index] = self.decided.pop(index)
 
 
 class BucketWriter:
     def __init__(self, spec: Spec, primary: Driver, racer: Racer, *, appends: bool = True) -> None:
         self._spec, self._primary, self._racer, self._appends = spec, primary, racer, appends
         self._replaying = False
+        self._filled: dict[Key, tuple[datetime, int]] = {}
 
     async def write(
         self,
@@ -70,35 +75,56 @@ class BucketWriter:
 
     async def _append(self, job: _Job, groups: list[Group]) -> list[Group]:
         """Returns the groups that have to be merged."""
-        batch, appender = job.batch, Appender(self._spec, job.batch)
-        requests, sent, rest = [], [], []
+        appender = Appender(self._spec, job.batch)
+        # Windows are independent, so the server can work on some while the next are being built.
+        # A session serves one command at a time.
+        lanes = min(_LANES, len(groups) // _GROUPS_PER_LANE) if job.session is None else 1
+        if lanes <= 1:
+            return await self._append_some(job, appender, groups)
+        step = -(-len(groups) // lanes)
+        shares = [groups[first : first + step] for first in range(0, len(groups), step)]
+        appends = [self._append_some(job, appender, share) for share in shares]
+        rest = []
+        for result in await asyncio.gather(*appends, return_exceptions=True):
+            if isinstance(result, BaseException):
+                raise result
+            rest += result
+        return rest
+
+    async def _append_some(self, job: _Job, appender: Appender, groups: list[Group]) -> list[Group]:
+        batch = job.batch
+        upserts, sent, rest = [], [], []
         for group in groups:
-            indexes, ties = group.indexes, None
-            if len(indexes) > 1 and len(set(map(batch.times.__getitem__, indexes))) < len(indexes):
-                additions = resolve(self._spec, job.policy, group.key, batch, indexes, ()).additions
-                indexes = [addition.index for addition in additions]
-                ties = {i: o for addition in additions for i, o in addition.outcomes.items()}
-            if write := appender.upsert(group, indexes):
-                requests.append(UpdateOne(*write, upsert=True, hint=job.hint))  # type: ignore[arg-type]
-                sent.append((group, ties))
+            resolution = resolve(self._spec, job.policy, group.key, batch, group.indexes, ())
+            write = None if self._overflows(group) else appender.upsert(group, resolution.additions)
+            if write:
+                upserts.append(write)
+                sent.append((group, resolution))
             else:
                 rest.append(group)
-        errors = await self._primary.bulk(requests, job.session) if requests else {}
-        outcomes = job.outcomes
-        for place, (group, ties) in enumerate(sent):
-            if error := errors.get(place):
-                if error["code"] in _MERGE_INSTEAD:
-                    rest.append(group)
-                else:
-                    job.errors.append(failure(error["code"], error["errmsg"]))
-            elif ties:
-                job.finish(ties)
+        errors = await self._primary.bulk(upserts, job.session, job.hint)
+        for place, (group, resolution) in enumerate(sent):
+            if (error := errors.get(place)) is None:
+                job.finish(resolution.outcomes(resolution.additions))
+            elif error["code"] in _MERGE_INSTEAD:
+                rest.append(group)
             else:
-                for index in group.indexes:
-                    outcomes[index] = INSERTED
+                job.errors.append(failure(error["code"], error["errmsg"]))
         if rest:
             logger.debug("%s: merging %d of %d windows", self._spec.name, len(rest), len(groups))
         return rest
+
+    def _overflows(self, group: Group) -> bool:
+        """A guess from this process's own writes, which spares a large append that would fail."""
+        if len(group.indexes) < _LARGE_GROUP:
+            return False
+        if len(self._filled) > _MOST_REMEMBERED:
+            self._filled.clear()
+        most = self._spec.max_readings
+        start, count = self._filled.get(group.key, (None, 0))
+        count = len(group.indexes) + (count if start == group.start else 0)
+        self._filled[group.key] = group.start, (count - 1) % most + 1
+        return count > most
 
     async def _merge(self, job: _Job, groups: list[Group]) -> None:
         backoff = Backoff(self._spec)
@@ -173,10 +199,8 @@ class BucketWriter:
                 if isinstance(verdict, BucketError):
                     job.errors.append(verdict)
                 elif verdict and plan.complete:
-                    for index, outcome in step.decides.items():
-                        job.decided.setdefault(index, outcome)
-                    for index in step.finishes:
-                        job.outcomes[index] = job.decided.pop(index)
+                    job.decided = step.begins | job.decided if step.begins else job.decided
+                    job.finish(step.finishes)
                     winners.append((group, plan))
                 else:
                     again.append(group)

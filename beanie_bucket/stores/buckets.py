@@ -164,7 +164,9 @@ class BucketStore(Store):
 
         def from_buckets(chosen: Selection) -> Stream:
             match, hint = prefilter.prefilter(spec, chosen), self.hint(chosen)
-            return of_components(spec, self.driver, match, grouping, grids, session, hint)
+            return of_components(
+                spec, self.driver, match, spec.period, grouping, grids, session, hint
+            )
 
         streams: list[Stream] = []
         if spec.rollups and not whole.is_empty and not in_transaction(session):

@@ -4,7 +4,7 @@ from contextlib import aclosing
 
 from beanie_bucket.commands import groups, writes
 from beanie_bucket.partials import Grouping, Partial, Stream
-from beanie_bucket.periods import Grid
+from beanie_bucket.periods import Grid, Period
 from beanie_bucket.spec import Spec
 from beanie_bucket.stores.base import CHUNK, widening
 from beanie_bucket.stores.driver import Driver, Session
@@ -17,33 +17,46 @@ def of_components(
     spec: Spec,
     driver: Driver,
     match: Doc,
+    own: Period,
     grouping: Grouping,
     grids: list[Grid],
     session: Session = None,
     hint: str | None = None,
 ) -> Stream:
+    """`own` is the period of the documents that `match` finds."""
+    ungrouped = own == grouping.period and grouping.by == tuple(spec.key)
+
     async def stream(wide: bool) -> Stream:
-        pipeline = [{"$match": match}, *groups.of_components(spec, grouping, grids, wide=wide)]
-        async with aclosing(driver.batches(pipeline, CHUNK, session, hint)) as batches:
+        if ungrouped:
+            stages = groups.as_stored(spec, grouping)
+        else:
+            stages = groups.of_components(spec, grouping, grids, wide=wide)
+        batches = driver.batches([{"$match": match}, *stages], CHUNK, session, hint)
+        async with aclosing(batches):
             async for rows in batches:
-                partials = groups.to_partials(grouping, rows)
-                if any(groups.STALE in row["_id"] for row in rows):
-                    partials = await _recomputed(spec, driver, grouping, rows, partials, session)
+                if ungrouped:
+                    partials = groups.stored_partials(spec, grouping, rows)
+                    fresh = spec.fingerprint
+                    ids = [None if r["_bucket"]["fingerprint"] == fresh else r["_id"] for r in rows]
+                else:
+                    partials = groups.to_partials(grouping, rows)
+                    ids = [row["_id"].get(groups.STALE) for row in rows]
+                if any(ids):
+                    partials = await _recomputed(spec, driver, grouping, ids, partials, session)
                 yield partials
 
-    return widening(stream)
+    return widening(stream, grouping)
 
 
 async def _recomputed(
     spec: Spec,
     driver: Driver,
     grouping: Grouping,
-    rows: list[Doc],
+    ids: list[object],
     partials: list[Partial],
     session: Session,
 ) -> list[Partial]:
-    """Replace the partials of buckets that another version of the model wrote last."""
-    ids = [row["_id"].get(groups.STALE) for row in rows]
+    """Replace the partials that have an id: another version of the model wrote those last."""
     stale = [each for each in ids if each is not None]
     values = {}
     for first in range(0, len(stale), _OPENED_AT_ONCE):

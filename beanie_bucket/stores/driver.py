@@ -1,15 +1,22 @@
 """One collection behind the few calls that the stores need, on any client, with our errors."""
 
-from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Iterable, Iterator, Mapping, Sequence
 from contextlib import aclosing, contextmanager, suppress
 from typing import Any
 
 from bson.binary import UuidRepresentation
-from pymongo import ReadPreference
-from pymongo.errors import BulkWriteError, ConnectionFailure, PyMongoError, WriteConcernError
+from pymongo import InsertOne, ReadPreference, UpdateOne
+from pymongo.errors import (
+    BulkWriteError,
+    ConnectionFailure,
+    PyMongoError,
+    WriteConcernError,
+    WriteError,
+)
 from pymongo.read_concern import ReadConcern
 
 from beanie_bucket.clients import is_mock, resolved, unwrap
+from beanie_bucket.commands.writes import Write
 from beanie_bucket.errors import BucketError, StorageError, UnavailableError, UnsupportedError
 from beanie_bucket.values import Doc
 
@@ -28,8 +35,17 @@ def in_transaction(session: Session) -> bool:
 
 def failure(code: object, message: object) -> BucketError:
     if code in _PASSING:
-        return UnavailableError(f"MongoDB did not answer: {message}. Try again.")
+        return _away(message)
     return StorageError(f"MongoDB refused a command: {message}")
+
+
+def raise_first(errors: Iterable[Doc]) -> None:
+    for error in errors:
+        raise failure(error["code"], error["errmsg"])
+
+
+def _away(message: object) -> BucketError:
+    return UnavailableError(f"MongoDB did not answer: {message}. Try again.")
 
 
 def code_of(error: BucketError) -> int | None:
@@ -45,8 +61,9 @@ def our_errors(session: Session = None) -> Iterator[None]:
     except PyMongoError as error:
         if untouched:
             raise
-        away = isinstance(error, ConnectionFailure | WriteConcernError) or error.timeout
-        raise failure(6 if away else getattr(error, "code", None), error) from error
+        if isinstance(error, ConnectionFailure | WriteConcernError) or error.timeout:
+            raise _away(error) from error
+        raise failure(getattr(error, "code", None), error) from error
     except NotImplementedError as error:
         raise UnsupportedError(
             f"The mock cannot do this: {error} Use a real server, as from beanie_bucket.testing."
@@ -136,15 +153,40 @@ class Driver:
         async with aclosing(self.batches(pipeline, 10_000, session, hint)) as batches:
             return [row async for batch in batches for row in batch]
 
-    async def bulk(self, requests: Sequence[Any], session: Session) -> dict[int, Doc]:
+    async def bulk(
+        self, writes: Sequence[Write], session: Session, hint: str | None = None
+    ) -> dict[int, Doc]:
         """Send unordered writes, and give the error of each that failed, by its index."""
-        with our_errors(session):
-            try:
-                await self.raw.bulk_write(requests, ordered=False, session=session)
-            except BulkWriteError as error:
-                if in_transaction(session):
-                    raise
-                if unconfirmed := error.details.get("writeConcernErrors"):
-                    raise failure(64, unconfirmed[0].get("errmsg")) from error
-                return {failed["index"]: failed for failed in error.details["writeErrors"]}
-        return {}
+        if len(writes) == 1 and writes[0].filter:  # this spares the driver's bulk machinery
+            return await _errors(
+                self.raw.update_one(*writes[0], hint=hint, session=session), session
+            )
+        requests = [
+            InsertOne(document) if where is None else UpdateOne(where, document, upsert, hint=hint)
+            for where, document, upsert in writes
+        ]
+        if not requests:
+            return {}
+        return await _errors(self.raw.bulk_write(requests, ordered=False, session=session), session)
+
+    async def insert(self, documents: list[Doc], session: Session) -> dict[int, Doc]:
+        """`bulk`, for inserts alone."""
+        if not documents:
+            return {}
+        return await _errors(
+            self.raw.insert_many(documents, ordered=False, session=session), session
+        )
+
+
+async def _errors(writing: Awaitable[object], session: Session) -> dict[int, Doc]:
+    with our_errors(session):
+        try:
+            await writing
+        except (BulkWriteError, WriteError) as error:
+            if in_transaction(session):
+                raise
+            details = dict(error.details or {})
+            if unconfirmed := details.get("writeConcernErrors"):
+                raise _away(unconfirmed[0].get("errmsg")) from error
+            return {each.get("index", 0): each for each in details.get("writeErrors", [details])}
+    return {}

@@ -49,7 +49,7 @@ class _Racer(Racer):
         self, attempts: Sequence[writes.Write], session: Session
     ) -> list[bool | BucketError]:
         verdicts: list[bool | BucketError] = []
-        for condition, document in attempts:
+        for condition, document, _ in attempts:
             try:
                 if condition is None:
                     verdicts.append(bool(await self._driver.raw.insert_one(document)))

@@ -7,8 +7,6 @@ import time
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 
-from pymongo import InsertOne, UpdateOne
-
 from beanie_bucket.commands import writes
 from beanie_bucket.commands.writes import Write
 from beanie_bucket.errors import BucketError, UnavailableError
@@ -36,19 +34,18 @@ class Racer:
         A bulk's totals do not say which update matched nothing, but its errors have an index. So
         each update is an upsert whose insert is impossible: it would change the `_id`.
         """
+        impossible = {"$setOnInsert": {"_id": None}}
         requests = [
-            InsertOne(document)
-            if condition is None
-            else UpdateOne(condition, document | {"$setOnInsert": {"_id": None}}, upsert=True)
-            for condition, document in attempts
+            Write(write.filter, write.document | impossible, upsert=True) if write.filter else write
+            for write in attempts
         ]
-        errors = await self._driver.bulk(requests, session) if requests else {}
+        errors = await self._driver.bulk(requests, session)
         return [_verdict(errors.get(index)) for index in range(len(requests))]
 
     async def hold(self, windows: Iterable[tuple[Key, datetime]], session: Session) -> None:
         """Without this a steady appender, which needs one round trip, starves a merge."""
         holds = [writes.hold(self._spec, key, start) for key, start in windows]
-        await self._driver.bulk([UpdateOne(*write) for write in holds], session)  # type: ignore[arg-type]
+        await self._driver.bulk(holds, session)
 
 
 def _verdict(error: Doc | None) -> bool | BucketError:

@@ -10,19 +10,20 @@ from contextlib import aclosing
 from datetime import datetime
 
 from bson import ObjectId
-from pymongo import ReplaceOne, ReturnDocument, UpdateOne
+from pymongo import ReturnDocument
 
 from beanie_bucket.commands import indexes, prefilter, writes
 from beanie_bucket.commands.expressions import cell_of
+from beanie_bucket.commands.writes import Write
 from beanie_bucket.filters import Selection, all_of
 from beanie_bucket.instants import EARLIEST, LATEST
-from beanie_bucket.partials import Grouping, StartOver, Stream, by_window, with_fallback
+from beanie_bucket.partials import Grouping, Partial, StartOver, Stream, by_window, with_fallback
 from beanie_bucket.periods import Grid, Period, Window
 from beanie_bucket.spec import Key, Spec
 from beanie_bucket.stores.components import of_components
-from beanie_bucket.stores.driver import DUPLICATE_KEY, Driver, Session, failure
+from beanie_bucket.stores.driver import DUPLICATE_KEY, Driver, Session, raise_first
 from beanie_bucket.stores.races import Backoff
-from beanie_bucket.values import Doc, nest
+from beanie_bucket.values import Doc
 
 _CONTROL = {"_id": "epoch"}
 _PINNED = {"_bucket.pinned": True}
@@ -85,8 +86,8 @@ class Rollups:
                     published += await self._publish(buckets, level, epoch)
                 # The revisions are from before the reads, so a later write keeps its mark.
                 clean = {"$set": {"_bucket.mark": epoch}}
-                clears = [UpdateOne(writes.unchanged(spec, bucket), clean) for bucket in buckets]
-                _raise_first((await self._buckets.bulk(clears, None)).values())
+                clears = [Write(writes.unchanged(spec, bucket), clean) for bucket in buckets]
+                raise_first((await self._buckets.bulk(clears, None)).values())
         if await self._epoch() != epoch:
             await self._discard(epoch)
         elif cutoff:
@@ -137,20 +138,18 @@ class Rollups:
         match = all_of([own, prefilter.prefilter(self._spec, covered)])
 
         async def cached() -> Stream:
-            stream = of_components(self._spec, self._cache, match, grouping, grids)
+            stream = of_components(self._spec, self._cache, match, level, grouping, grids)
             async with aclosing(stream):
-                while True:
-                    partials = await anext(stream, None)
+                partials: list[Partial] | None = await anext(stream, [])
+                while partials is not None:
+                    following = await anext(stream, None)
                     # Had the epoch ended, its rollups might have been removed under the cursor.
                     if await self._epoch() != epoch:
                         raise StartOver
-                    if partials is None:
-                        return
                     yield partials
+                    partials = following
 
-        return with_fallback(
-            by_window(cached(), grouping), lambda: by_window(from_buckets(covered), grouping)
-        )
+        return with_fallback(cached(), lambda: from_buckets(covered), grouping)
 
     async def _publish(self, buckets: list[Doc], level: Period, epoch: ObjectId) -> int:
         spec = self._spec
@@ -160,7 +159,7 @@ class Rollups:
         while waiting:
             attempts = list(waiting)
             errors = await self._cache.bulk(await self._replacements(attempts, level, epoch), None)
-            _raise_first(error for error in errors.values() if error["code"] != DUPLICATE_KEY)
+            raise_first(error for error in errors.values() if error["code"] != DUPLICATE_KEY)
             waiting = {attempts[index] for index in errors}
             if waiting:
                 await backoff.wait(len(waiting), progressed=len(waiting) < len(attempts))
@@ -168,7 +167,7 @@ class Rollups:
 
     async def _replacements(
         self, wanted: list[tuple[Key, Window]], level: Period, epoch: ObjectId
-    ) -> list[ReplaceOne[Doc]]:
+    ) -> list[Write]:
         """Each on condition of the revision that the rollup had before its buckets were read."""
         spec = self._spec
         spans = _without(sorted({window for _, window in wanted}), [])
@@ -184,19 +183,20 @@ class Rollups:
         }
         grouping = Grouping(tuple(spec.key), level, tuple(spec.slots))
         grids = level.grids(spans[0][0], spans[-1][1])
-        stream = of_components(spec, self._buckets, all_of([match, _PINNED]), grouping, grids)
+        stream = of_components(
+            spec, self._buckets, all_of([match, _PINNED]), spec.period, grouping, grids
+        )
         async with aclosing(by_window(stream, grouping)) as found:
             totals = {(key, start): values async for rows in found for key, start, values in rows}
         replacements = []
         for key, (start, end) in wanted:
             identity = own | spec.bucket_key(key) | {"start_date": start}
-            fields = identity | {"end_date": end, "part": 0, "transaction_count": 0}
-            fields |= {"_bucket.fingerprint": spec.fingerprint, "_bucket.revision": ObjectId()}
-            if values := totals.get((key, start)):
-                fields |= writes.component_fields(spec, dict(zip(spec.slots, values)))
-            rollup = nest({path: value for path, value in fields.items() if value is not None})
+            values = totals.get((key, start)) or [0, *[None] * (len(spec.slots) - 1)]
+            fields = writes.component_fields(spec, dict(zip(spec.slots, values)))
+            fields |= {"end_date": end, "part": 0, "_bucket.fingerprint": spec.fingerprint}
+            fields["_bucket.revision"] = ObjectId()
             condition = identity | {"_bucket.revision": revisions.get((key, start))}
-            replacements.append(ReplaceOne(condition, rollup, upsert=True))
+            replacements.append(Write(condition, writes.assignment(fields), upsert=True))
         return replacements
 
 
@@ -206,11 +206,6 @@ def _whole_windows(level: Period, start: datetime, end: datetime) -> Window:
         start if start == _OPEN[0] else level.ceil(start),
         end if end == _OPEN[1] else level.window(end)[0],
     )
-
-
-def _raise_first(errors: Iterable[Doc]) -> None:
-    for error in errors:
-        raise failure(error["code"], error["errmsg"])
 
 
 def _without(spans: list[Window], holes: Iterable[Window]) -> list[Window]:

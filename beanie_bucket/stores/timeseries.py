@@ -1,6 +1,7 @@
 """The store that keeps flat readings in a native time-series collection."""
 
 import asyncio
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -10,12 +11,12 @@ from datetime import datetime, timedelta
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from pymongo import IndexModel, InsertOne
+from pymongo import IndexModel
 from pymongo.results import DeleteResult
 
 from beanie_bucket.batch import Batch
 from beanie_bucket.commands import indexes, readings
-from beanie_bucket.duplicates import INSERTED, resolve
+from beanie_bucket.duplicates import resolve
 from beanie_bucket.errors import BucketError, StorageError, UnavailableError, UnsupportedError
 from beanie_bucket.filters import Selection, all_of
 from beanie_bucket.instants import TICK
@@ -23,7 +24,7 @@ from beanie_bucket.partials import Chunks
 from beanie_bucket.spec import META, Key, Policy, Spec
 from beanie_bucket.stores.arrival import Arrivals
 from beanie_bucket.stores.base import CHUNK, Order, Server, Store
-from beanie_bucket.stores.driver import Driver, Session, failure, in_transaction
+from beanie_bucket.stores.driver import Driver, Session, in_transaction, raise_first
 from beanie_bucket.values import Doc, order_all
 
 # Servers before 6.0 keep a time in 32 bits of a bucket's id, and silently miss readings outside it.
@@ -115,29 +116,21 @@ class TimeSeriesStore(Store):
         spec = self.spec
         stored = await self._stored(batch, series, session)
         ids = _ARRIVALS.take(len(batch))
-        requests, written = [], []
-        ties: dict[int, dict[int, int]] = {}
+        documents, resolutions = [], []
         for key, members in series.items():
-            if key in stored or len(set(map(batch.times.__getitem__, members))) < len(members):
-                resolution = resolve(spec, policy, key, batch, members, stored.get(key, ()))
-                for index, outcome in resolution.outcomes.items():
-                    outcomes[index] = outcome
-                members = [addition.index for addition in resolution.additions]
-                ties |= {addition.index: addition.outcomes for addition in resolution.additions}
+            resolution = resolve(spec, policy, key, batch, members, stored.get(key, ()))
             meta = {META: dict(sorted(spec.bucket_key(key).items()))} if key else {}
-            requests += [
-                InsertOne({"_id": ids[i], **meta, **batch.measurements[i]}) for i in members
+            documents += [
+                {"_id": ids[i], **meta, **batch.measurements[i]} for i in resolution.additions
             ]
-            written += members
-        errors = await self.primary.bulk(requests, session) if requests else {}
-        for place, index in enumerate(written):
-            if place in errors:
-                continue
-            outcomes[index] = INSERTED
-            for tied, outcome in ties.get(index, {}).items():
-                outcomes[tied] = outcome
-        for error in errors.values():
-            raise failure(error["code"], error["errmsg"])
+            resolutions.append(resolution)
+        errors = await self.primary.insert(documents, session)
+        places = itertools.count()
+        for resolution in resolutions:
+            written = [index for index in resolution.additions if next(places) not in errors]
+            for index, outcome in (resolution.settled | resolution.outcomes(written)).items():
+                outcomes[index] = outcome
+        raise_first(errors.values())
 
     async def _stored(
         self, batch: Batch, series: dict[Key, list[int]], session: Session

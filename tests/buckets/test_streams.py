@@ -132,6 +132,14 @@ async def test_invalid_readings_can_be_skipped_or_handed_to_a_callback(site, sou
     assert await model.record_many(source(sent), on_invalid="skip") == RecordResult(0, 2, invalid=3)
 
 
+async def test_a_list_too_long_to_hold_is_still_checked_first(site, monkeypatch):
+    monkeypatch.setattr(stream, "MOST_HELD", 3)
+    model, sent = await site.model(), list(map(reading, range(1500)))
+    with pytest.raises(BucketError, match="position 1500"):
+        await model.record_many([*sent, BAD], batch_size=400)
+    assert await model.record_many(sent, batch_size=400) == RecordResult(inserted=1500)
+
+
 async def test_bad_arguments_are_refused(site):
     model = await site.model()
     for readings, options, message in [
