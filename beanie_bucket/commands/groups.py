@@ -39,16 +39,19 @@ def of_components(
     by = ["$" + spec.key[field].stored for field in grouping.by]
     fresh = {"$eq": ["$_bucket.fingerprint", spec.fingerprint]}
     identity = _identity(by, "$start_date", grids) | {STALE: {"$cond": [fresh, "$$REMOVE", "$_id"]}}
-    return _group(grouping, identity, operand, wide)
+    # Unwinding a date changes nothing. It keeps `$group` out of the slot-based engine, which on
+    # 8.0 takes twice as long over documents that hold large arrays.
+    return [{"$unwind": "$start_date"}, *_group(grouping, identity, operand, wide)]
 
 
-def as_stored(spec: Spec, grouping: Grouping) -> list[Doc]:
+def as_stored(spec: Spec, grouping: Grouping, *, may_be_stale: bool) -> list[Doc]:
     """Where each row is one bucket's or rollup's window, `$group` would only cost time."""
     paths = [spec.slots[component][0] for component in grouping.components]
-    shown = [*spec.key_names, "start_date", "part", "_bucket.fingerprint", *paths]
+    shown = [*spec.key_names, "start_date", "part", *paths]
+    shown += ["_id", "_bucket.fingerprint"] if may_be_stale else []
     return [
         {"$sort": dict.fromkeys([*spec.key_names, "start_date"], 1)},
-        {"$project": dict.fromkeys(shown, 1)},
+        {"$project": {"_id": 0} | dict.fromkeys(shown, 1)},
     ]
 
 

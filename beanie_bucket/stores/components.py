@@ -24,28 +24,31 @@ def of_components(
     hint: str | None = None,
 ) -> Stream:
     """`own` is the period of the documents that `match` finds."""
-    ungrouped = own == grouping.period and grouping.by == tuple(spec.key)
+    may_be_stale = own == spec.period  # a rollup's epoch has one fingerprint
 
-    async def stream(wide: bool) -> Stream:
-        if ungrouped:
-            stages = groups.as_stored(spec, grouping)
-        else:
-            stages = groups.of_components(spec, grouping, grids, wide=wide)
+    async def ungrouped() -> Stream:
+        stages = groups.as_stored(spec, grouping, may_be_stale=may_be_stale)
         batches = driver.batches([{"$match": match}, *stages], CHUNK, session, hint)
         async with aclosing(batches):
             async for rows in batches:
-                if ungrouped:
-                    partials = groups.stored_partials(spec, grouping, rows)
+                partials, ids = groups.stored_partials(spec, grouping, rows), []
+                if may_be_stale:
                     fresh = spec.fingerprint
                     ids = [None if r["_bucket"]["fingerprint"] == fresh else r["_id"] for r in rows]
-                else:
-                    partials = groups.to_partials(grouping, rows)
-                    ids = [row["_id"].get(groups.STALE) for row in rows]
-                if any(ids):
-                    partials = await _recomputed(spec, driver, grouping, ids, partials, session)
-                yield partials
+                yield await _recomputed(spec, driver, grouping, ids, partials, session)
 
-    return widening(stream, grouping)
+    async def grouped(wide: bool) -> Stream:
+        stages = groups.of_components(spec, grouping, grids, wide=wide)
+        batches = driver.batches([{"$match": match}, *stages], CHUNK, session, hint)
+        async with aclosing(batches):
+            async for rows in batches:
+                partials = groups.to_partials(grouping, rows)
+                ids = [row["_id"].get(groups.STALE) for row in rows]
+                yield await _recomputed(spec, driver, grouping, ids, partials, session)
+
+    if own == grouping.period and grouping.by == tuple(spec.key):
+        return ungrouped()
+    return widening(grouped, grouping)
 
 
 async def _recomputed(
@@ -58,6 +61,8 @@ async def _recomputed(
 ) -> list[Partial]:
     """Replace the partials that have an id: another version of the model wrote those last."""
     stale = [each for each in ids if each is not None]
+    if not stale:
+        return partials
     values = {}
     for first in range(0, len(stale), _OPENED_AT_ONCE):
         match = {"$match": {"_id": {"$in": stale[first : first + _OPENED_AT_ONCE]}}}

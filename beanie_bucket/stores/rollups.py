@@ -36,6 +36,8 @@ class Rollups:
         self._spec, self._buckets = spec, buckets
         self._cache = buckets.sibling("rollups")
         self._wanted = {"fingerprint": spec.fingerprint, "levels": [p.label for p in spec.rollups]}
+        self._last_seen: ObjectId | None = None
+        """Saves a query one round trip. It checks the epoch after reading in any case."""
 
     async def drop(self, session: Session = None) -> None:
         """End the epoch, whatever this model declares. A refresh under way then writes in vain."""
@@ -54,7 +56,7 @@ class Rollups:
         spec, period = self._spec, grouping.period
         left = [(selection.start or _OPEN[0], selection.end or _OPEN[1])]
         levels = [p for p in spec.rollups if period is None or p.divides(period) or p.fits(grids)]
-        epoch = await self._epoch() if levels else None
+        epoch = (self._last_seen or await self._epoch()) if levels else None
         if epoch is None:
             return [], left
         dirty = await self._dirty(selection, epoch, levels[-1])
@@ -65,6 +67,8 @@ class Rollups:
                 covered = selection.in_buckets(prefilter.starting_within(spans))
                 streams.append(self._stream(covered, grouping, grids, level, epoch, from_buckets))
                 left = _without(left, spans)
+        if not streams:
+            self._last_seen = None
         return streams, left
 
     async def refresh(self, cutoff: datetime | None) -> int:
@@ -97,7 +101,8 @@ class Rollups:
     async def _epoch(self) -> ObjectId | None:
         """The current epoch, if it was made for this declaration."""
         control = await self._cache.call("find_one", _CONTROL | self._wanted)
-        return control["epoch"] if control else None
+        self._last_seen = control["epoch"] if control else None
+        return self._last_seen
 
     async def _begin_epoch(self) -> ObjectId:
         epoch = ObjectId()
