@@ -1,0 +1,38 @@
+"""The generated readings, as the dicts that a consumer would decode."""
+
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import datetime, timedelta, timezone
+from typing import Any
+
+START = datetime(2022, 1, 1, tzinfo=timezone.utc)
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Workload:
+    sensors: int
+    steps: int
+    spacing: timedelta
+
+    def __len__(self) -> int:
+        return self.sensors * self.steps
+
+    def __iter__(self) -> Iterator[Row]:
+        chance = random.Random(0)
+        for step in range(self.steps):
+            timestamp = START + step * self.spacing
+            for sensor, value in enumerate(chance.choices(range(17, 31), k=self.sensors)):
+                yield {"sensor_id": sensor, "timestamp": timestamp, "temperature": value}
+
+
+def reference(scale: float = 1) -> Workload:
+    """20 sensors, a reading a minute, 30 days."""
+    return Workload(20, round(43_200 * scale), timedelta(minutes=1))
+
+
+def dense(scale: float = 1) -> Workload:
+    """As many readings, at one a second: 12 hours."""
+    return Workload(20, round(43_200 * scale), timedelta(seconds=1))
