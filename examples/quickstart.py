@@ -1,0 +1,81 @@
+"""Records a month of readings from 20 sensors, then asks about them.
+
+It uses MONGODB_URI if that is set, and otherwise starts a throwaway MongoDB.
+"""
+
+import asyncio
+import random
+import sys
+from collections.abc import Iterator
+from datetime import datetime, timedelta, timezone
+
+from beanie import init_beanie
+from bson import json_util
+from pydantic import BaseModel
+
+from beanie_bucket import BucketDocument, RecordResult, bucketed, computed
+from beanie_bucket.testing import temporary_database
+
+START = datetime(2022, 1, 1, tzinfo=timezone.utc)
+SENSORS, MINUTES = 20, 30 * 24 * 60
+
+
+class Reading(BaseModel):
+    sensor_id: int
+    timestamp: datetime
+    temperature: float
+
+
+@bucketed(granularity="1h", key="sensor_id")
+class Temperatures(BucketDocument[Reading]):
+    sensor_id: int
+    sum_temperature: float = computed.sum("temperature")
+    avg_temperature: float = computed.avg("temperature")
+    max_temperature: float = computed.max("temperature")
+
+    class Settings:
+        name = "temperatures"
+
+
+def generate() -> Iterator[dict[str, object]]:
+    chance = random.Random(0)
+    for minute in range(MINUTES):
+        timestamp = START + timedelta(minutes=minute)
+        for sensor, temperature in enumerate(chance.choices(range(17, 31), k=SENSORS)):
+            yield {"sensor_id": sensor, "timestamp": timestamp, "temperature": temperature}
+
+
+def show_progress(result: RecordResult) -> None:
+    share = result.inserted / (SENSORS * MINUTES)
+    end = "\n" if result.inserted == SENSORS * MINUTES else ""
+    print(f"\r[{'#' * round(40 * share):40}] {share:4.0%}", end=end, file=sys.stderr, flush=True)
+
+
+async def main() -> None:
+    print("Starting MongoDB (the first run may download it)...", flush=True)
+    async with temporary_database() as database:
+        await init_beanie(database=database, document_models=[Temperatures])
+
+        result = await Temperatures.record_many(generate(), on_progress=show_progress)
+        print(f"Stored {result.inserted:,} readings in {await Temperatures.count():,} buckets.")
+
+        print("\nOne stored bucket, with the first 2 of its 60 measurements:")
+        shortened = {"measurements": {"$slice": 2}, "_bucket": 0}
+        bucket = await database["temperatures"].find_one({"sensor_id": 7}, shortened)
+        for name, value in (bucket or {}).items():
+            print(f"  {name}: {json_util.dumps(value)}")
+
+        morning = Temperatures.find_readings(Temperatures.sensor_id == 7).between(
+            START + timedelta(hours=6), START + timedelta(hours=9)
+        )
+        print("\nHourly average of sensor 7:")
+        async for row in morning.summarize("1h"):
+            print(f"  {row.start_date:%Y-%m-%d %H:%M}  {row.avg_temperature:.2f}")
+
+        print("\n25 degrees or more, per 30 minutes:")
+        async for row in morning.find(Temperatures.reading.temperature >= 25).summarize("30m"):
+            print(f"  {row.start_date:%Y-%m-%d %H:%M}  {row.transaction_count:2} readings")
+
+
+if __name__ == "__main__":
+    asyncio.run(main())
