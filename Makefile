@@ -2,7 +2,6 @@ PYTHON ?= python3
 BIN := .venv/bin
 DEMO := .venv-demo/bin
 EXTRAS := testing,motor,mock,pandas,polars
-PYTEST := -m pytest -q -n 2 --dist loadfile
 
 .PHONY: demo service test test-all lint docs bench clean
 
@@ -13,7 +12,12 @@ service: $(BIN)/.installed
 	$(BIN)/python examples/service/run.py
 
 test: lint docs
-	$(BIN)/python $(PYTEST)
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal
+
+test-all: test
+	command -v chromium || $(BIN)/playwright install chromium
+	$(BIN)/python -m pytest -q -m slow
+	$(BIN)/python -m tests.matrix
 
 lint: $(BIN)/.installed
 	$(BIN)/ruff check .

@@ -65,8 +65,7 @@ OneOrMany = Annotated[
 
 @asynccontextmanager
 async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-    client: AsyncMongoClient[dict[str, Any]]
-    async with AsyncMongoClient(os.environ["MONGODB_URI"]) as client:
+    async with AsyncMongoClient[Any](os.environ["MONGODB_URI"]) as client:
         database = client.get_default_database("sensors")
         await init_beanie(database=database, document_models=[Temperatures])
         yield

@@ -1,0 +1,36 @@
+site_name: beanie-bucket
+site_description: Sensor data in MongoDB for Beanie apps
+theme:
+  name: readthedocs
+validation:
+  omitted_files: warn
+  anchors: warn
+markdown_extensions:
+  - pymdownx.superfences
+  - tables
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            show_bases: false
+            heading_level: 3
+            members_order: source
+nav:
+  - Tutorial: index.md
+  - Declaring a model: declaring.md
+  - Recording and its guarantees: recording.md
+  - Querying: querying.md
+  - Cookbook: cookbook.md
+  - Choosing a storage: storage.md
+  - Migrating: migrating.md
+  - Running in production: production.md
+  - Testing your app: testing.md
+  - Stored format: format.md
+  - Performance: performance.md
+  - API reference: api.md
+  - Tour of the code: code.md
