@@ -6,6 +6,7 @@ for each reading and one of three merges: sum, min or max. This module is their 
 """
 
 import dataclasses
+import inspect
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from typing import Any, Literal
 
 from pydantic import ConfigDict, TypeAdapter
 
-from beanie_bucket.codec import Codec, encode_plainly
+from beanie_bucket.codec import UNSTEADY, Codec, encode_plainly
 from beanie_bucket.errors import ArgumentError, StorageError
 from beanie_bucket.fields import NUMBERS, SCALARS, Field, Kind, Type, find_field, return_annotation
 from beanie_bucket.values import DECIMAL, Doc, from_stored, order_all, plain
@@ -249,9 +250,15 @@ def _source(computed: Computed, codec: Codec, optional: bool) -> Source:
     if isinstance(computed.source, str):
         field = find_field(codec.model, computed.source)
         on_server = not codec.has_own_encoder(field) and field.type.kind is not Kind.OTHER
+        on_server &= all(default is not UNSTEADY for default in codec.defaults_along(field))
         if any(Type.of(owner).item for owner in field.owners[:-1]):
             raise ArgumentError(f"{field.name!r} is inside a list. Use a function of the reading.")
         return Source(field, None, 1, field.type, on_server)
+    if inspect.isfunction(computed.source):
+        try:
+            inspect.signature(computed.source).bind(None)
+        except TypeError as error:
+            raise ArgumentError("its function must take the reading alone, no self.") from error
     returns = Type.of(return_annotation(computed.source))
     if returns.kind is Kind.ANY and not optional:
         returns = dataclasses.replace(returns, optional=False)

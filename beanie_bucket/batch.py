@@ -21,12 +21,11 @@ from pydantic import BaseModel, RootModel, ValidationError
 from beanie_bucket.aggregates import Source
 from beanie_bucket.codec import OFFSET
 from beanie_bucket.errors import InvalidReadingError, UnknownFieldError
-from beanie_bucket.fields import Field, Kind, find_field, stored_name
-from beanie_bucket.instants import stored_offset, to_instants
+from beanie_bucket.fields import SCALARS, Field, Kind, find_field, stored_name
+from beanie_bucket.instants import check_not_compact_date, stored_offset, to_instant, to_instants
 from beanie_bucket.spec import Key, Spec
 from beanie_bucket.values import INT64, Doc, as_rows, from_stored, plain, stored_size
 
-MOST_READING_BYTES = 15 * 2**20
 MOST_VALUE_BYTES = 16 * 2**10
 """For a key, or the value of a computed field: they sit beside the readings in the document."""
 LARGEST_SUMMAND = 1e290
@@ -35,7 +34,7 @@ LARGEST_SUMMAND = 1e290
 # Few enough that the models die young. In thousands they outlive two garbage collections, and set
 # off full ones that cost more than all the rest.
 _ROWS_AT_ONCE = 125
-_DEEPEST = 100  # MongoDB's own limit on nesting, and the way out of a cycle
+_DEEPEST = 90  # MongoDB allows 100 levels, and the bucket takes some
 _TYPES: dict[Kind, set[type]] = {
     Kind.BOOL: {bool},
     Kind.INT: {int, Int64},
@@ -80,8 +79,8 @@ class _Fault(Exception):
 
 
 class Validator:
-    def __init__(self, spec: Spec) -> None:
-        self._spec = spec
+    def __init__(self, spec: Spec, most_bytes: int) -> None:
+        self._spec, self._most_bytes = spec, most_bytes
         codec = self._codec = spec.codec
         measured = [field for field in codec.fields if field not in spec.key]
         self._names = [spec.time, *(field.path for field in measured if field != codec.time)]
@@ -97,7 +96,7 @@ class Validator:
         summed = {c.source for c in spec.slots if c.merge == "sum" and c.takes == "value"}
         kept = {c.source for c in spec.slots if c.merge != "sum"}
         self._sources = [(source, source in summed, source in kept) for source in spec.sources]
-        self._always_loads = bool(codec.encoded) or not all(
+        self._always_loads = bool(codec.encoded or codec.has_validators) or not all(
             source.on_server and source.field in codec.fields for source in spec.sources
         )
 
@@ -148,9 +147,11 @@ class Validator:
                 if encoded:
                     columns[field.path] = _finite(codec.encode(column))
                     continue
-                columns[field.path] = _checked(field, column)
+                column = columns[field.path] = _checked(field, column)
                 if field.path == spec.time:
                     columns[field.path] = to_instants(column, allow_naive=spec.period.zone.is_utc)
+                    if min(columns[field.path]).year < 1974:
+                        _refuse_compact_dates(rows, field)
                     if codec.keep_offset:
                         columns[OFFSET] = list(map(stored_offset, column))
             name = None
@@ -158,7 +159,7 @@ class Validator:
             # What is stored must load, and an instance may have been changed since it was made.
             if self._always_loads or any(map(is_, readings, rows)):
                 flats = [m | spec.flat_key(key) for m, key in zip(batch.measurements, batch.keys)]
-                readings = codec.parse(flats)
+                readings = self._loaded(flats, columns)
         except _Fault:
             raise
         except ValidationError as error:
@@ -182,6 +183,19 @@ class Validator:
                 raise _Fault(source.name, f"its computed field cannot use it: {error}") from error
         return batch
 
+    def _loaded(self, flats: list[Doc], columns: dict[str, list[Any]]) -> list[Any]:
+        codec = self._codec
+        readings = codec.parse(flats)
+        for field, encoded in self._fields if codec.has_validators else ():
+            loaded = [getattr(reading, field.name) for reading in readings]
+            if field == codec.time:
+                loaded = list(map(to_instant, loaded))
+            elif encoded and field.type.kind not in SCALARS and field.type.annotation is not bytes:
+                continue  # equal collections need not be stored in the same order
+            if (codec.encode(loaded) if encoded else loaded) != columns[field.path]:
+                raise _Fault(field.name, "it would load changed: a validator is not idempotent")
+        return readings
+
     def _assemble(self, columns: dict[str, list[Any]], readings: list[Any]) -> Batch:
         spec = self._spec
         measurements = as_rows({name: columns[name] for name in self._names}, len(readings))
@@ -195,10 +209,10 @@ class Validator:
             sizes = [self._fixed_size] * len(readings)
         else:
             sizes = list(map(stored_size, measurements))
-            if max(sizes) > MOST_READING_BYTES:
+            if max(sizes) > self._most_bytes:
                 name, _ = max(measurements[0].items(), key=lambda item: stored_size(item[1]))
                 raise _Fault(
-                    name, f"the reading takes {max(sizes):,} bytes, over {MOST_READING_BYTES:,}"
+                    name, f"the reading takes {max(sizes):,} bytes, over {self._most_bytes:,}"
                 )
         keys = list(zip(*[columns[path] for path in spec.key_paths])) or [()] * len(readings)
         if not self._small_key:
@@ -215,9 +229,8 @@ def _checked(field: Field, column: list[Any]) -> list[Any]:
     if NoneType in types and field.type.optional:
         types.remove(NoneType)
         present = [value for value in column if value is not None]
-    for found in types - _TYPES[kind]:
-        if not (kind is Kind.TEXT and issubclass(found, str)):
-            raise ValueError(f"it holds a {found.__name__}, not {field.type}")
+    if not types <= _TYPES[kind]:
+        return _checked(field, [_as_base_type(field, value) for value in column])
     if kind is Kind.TEXT:
         "".join(present).encode()  # refuses lone surrogates
     elif float in types and not math.isfinite(sum(present)):
@@ -229,11 +242,36 @@ def _checked(field: Field, column: list[Any]) -> list[Any]:
     return column
 
 
-def _finite(value: Any) -> Any:
+def _as_base_type(field: Field, value: Any) -> Any:
+    """An instance of a subclass, such as a `ByteSize`, as the type that it extends."""
+    value, kind = plain(value), field.type.kind
+    if type(value) in _TYPES[kind] or (value is None and field.type.optional):
+        return value
+    if kind is Kind.TIME and isinstance(value, datetime):
+        return datetime.combine(value.date(), value.timetz())
+    if kind is Kind.TEXT and isinstance(value, str):
+        return str.encode(value).decode()  # str() of an enum's member would give its name
+    for base in (int, float):
+        if base in _TYPES[kind] and isinstance(value, base):
+            return base(value)
+    raise ValueError(
+        f"it holds {'None or NaN' if value is None else type(value).__name__}, not {field.type}"
+    )
+
+
+def _refuse_compact_dates(rows: list[Any], field: Field) -> None:
+    for row in rows:
+        if isinstance(row, Mapping):
+            check_not_compact_date(row.get(field.path, row.get(field.name)))
+
+
+def _finite(value: Any, depth: int = 0) -> Any:
     """`value`, if every number in it is one that can be stored and summed."""
     if isinstance(value, list | dict):
+        if depth > _DEEPEST:
+            raise ValueError(f"it is nested over {_DEEPEST} levels deep")
         for item in value.values() if isinstance(value, dict) else value:
-            _finite(item)
+            _finite(item, depth + 1)
     elif isinstance(value, float | Decimal | Decimal128):
         number = from_stored(value)
         if not (math.isfinite(number) if isinstance(number, float) else number.is_finite()):

@@ -10,15 +10,16 @@ from typing import Any, get_origin
 from beanie.odm.utils.encoder import Encoder
 from pydantic import BaseModel, TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
-from pydantic_core import PydanticUndefined
 
 from beanie_bucket.errors import StorageError
-from beanie_bucket.fields import Field, Kind, find_field, stored_fields
+from beanie_bucket.fields import Field, Kind, Type, find_field, stored_fields
 from beanie_bucket.instants import make_aware, with_stored_offset
 from beanie_bucket.values import Doc, revive, round_trip
 
 OFFSET = "offset"
+UNSTEADY = "(differs each time)"
 
+_NOT_VALIDATION = ("serialization", "metadata", "default")
 _AS_THEY_ARE = frozenset({Kind.BOOL, Kind.INT, Kind.FLOAT, Kind.TEXT})
 _BEANIES_ENCODER = Encoder(to_db=True)
 
@@ -26,6 +27,26 @@ _BEANIES_ENCODER = Encoder(to_db=True)
 def encode_plainly(value: Any) -> Any:
     """The stored form of a value, without the model's own `bson_encoders`."""
     return round_trip(_BEANIES_ENCODER.encode(value))
+
+
+def steady_default(info: FieldInfo) -> Any:
+    """A field's default; `None` if it has none; `UNSTEADY` if it is not the same each time."""
+    if info.is_required():
+        return None
+    if info.default_factory_takes_validated_data:
+        return UNSTEADY
+    first, second = (info.get_default(call_default_factory=True) for _ in range(2))
+    return first if first == second else UNSTEADY
+
+
+def _has_validators(schema: Any) -> bool:
+    """Whether anything in a Pydantic schema might not accept its own output unchanged."""
+    if isinstance(schema, dict):
+        kind = schema.get("type")
+        if isinstance(kind, str) and kind.startswith(("function-", "json")):
+            return True
+        return any(_has_validators(v) for k, v in schema.items() if k not in _NOT_VALIDATION)
+    return isinstance(schema, list | tuple) and any(map(_has_validators, schema))
 
 
 class Codec:
@@ -44,6 +65,8 @@ class Codec:
         self.allows_extra = model.model_config.get("extra") == "allow"
         self.fields = tuple(find_field(model, name) for name in stored_fields(model))
         self.time = find_field(model, time_field)
+        self.has_validators = _has_validators(model.__pydantic_core_schema__)
+        self._defaults: dict[int, Any] = {}
         self._encoder = Encoder(custom_encoders=encoders, to_db=True)
         self._adapter: TypeAdapter[list[Any]] = TypeAdapter(list[model])  # type: ignore[valid-type]
         self.encoded = frozenset(
@@ -67,9 +90,20 @@ class Codec:
 
     def default(self, info: FieldInfo) -> Any:
         """What a reading stored before this field existed holds in it, in stored form."""
-        if isinstance(info.default_factory, type):  # any other factory may differ on each call
-            return self.encode(info.default_factory())
-        return None if info.default is PydanticUndefined else self.encode(info.default)
+        default = self._default(info)
+        return None if default is UNSTEADY else default
+
+    def defaults_along(self, field: Field) -> list[Any]:
+        """The default at each step of a field's path, or `UNSTEADY`."""
+        steps = zip(map(Type.of, (self.model, *field.owners)), field.name.split("."))
+        infos = [stored_fields(o.annotation).get(name) for o, name in steps if o.kind is Kind.MODEL]
+        return [self._default(info) for info in infos if info]
+
+    def _default(self, info: FieldInfo) -> Any:
+        if id(info) not in self._defaults:
+            value = steady_default(info)
+            self._defaults[id(info)] = value if value is UNSTEADY else self.encode(value)
+        return self._defaults[id(info)]
 
     def validate(self, rows: list[Any]) -> list[Any]:
         return self._adapter.validate_python(rows, by_alias=True, by_name=True)
@@ -115,4 +149,9 @@ class Codec:
                 f"The reading stored at {flats[int(place)][self.time.path]} is not a valid "
                 f"{self.model.__name__}: {'.'.join(map(str, path))}: {first['msg']}. Validators "
                 "also run on load, and a field added later needs a default."
+            ) from error
+        except Exception as error:
+            raise StorageError(
+                f"A validator of {self.model.__name__} failed on a stored reading: {error!r}. "
+                "Validators also run on load, so they must accept their own output."
             ) from error

@@ -1,5 +1,6 @@
 """Checks a model's declaration and compiles it into a `Spec`."""
 
+import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -106,6 +107,14 @@ def compile_spec(
     return spec
 
 
+def check_computed(
+    name: str, fields: Mapping[str, FieldInfo], computed: Mapping[str, Computed], codec: Codec
+) -> None:
+    for field, declared in computed.items():
+        with blaming(f"{name}.{field}"):
+            _aggregate(_declared(field, fields[field]), declared, codec)
+
+
 def _check_settings(settings: object) -> None:
     if getattr(settings, "timeseries", None):
         raise ArgumentError("remove Settings.timeseries, and use @bucketed(storage='timeseries').")
@@ -119,6 +128,10 @@ def _codec(reading: Any, options: Options, encoders: Any) -> Codec:
         raise ArgumentError(
             "the reading must be a plain Pydantic model, as in BucketDocument[Reading] with "
             "`class Reading(BaseModel)`."
+        )
+    if reading.model_rebuild(raise_errors=False) is False:
+        raise ArgumentError(
+            f"{reading.__name__} names a type that is not defined yet. Define it first."
         )
     _check_reading(reading, options.keep_offset)
     try:
@@ -219,6 +232,9 @@ def _aggregate(field: Declared, computed: Computed | None, codec: Codec) -> Aggr
 
 
 def _holds(declared: Type, value: Type) -> bool:
+    classes = declared.annotation, value.annotation
+    if declared.kind is value.kind in (Kind.ID, Kind.ENUM) and all(map(inspect.isclass, classes)):
+        return issubclass(*classes) or issubclass(*reversed(classes))
     return (
         declared.kind in (value.kind, Kind.ANY, Kind.OTHER)
         or value.kind is Kind.ANY

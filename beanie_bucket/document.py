@@ -118,8 +118,11 @@ class BucketDocument(HookedDocument, Generic[R]):
             check_choice("on_invalid", on_invalid, ("raise", "skip"))
         if not (isinstance(flush_interval, int | float) and 0 <= flush_interval < math.inf):
             raise ArgumentError(f"flush_interval must be 0 or more seconds: {flush_interval!r}.")
-        if any(map(inspect.iscoroutinefunction, (on_invalid, on_progress))):
-            raise ArgumentError("on_invalid and on_progress are not awaited. Use plain functions.")
+        for callback in (on_invalid, on_progress):
+            if inspect.iscoroutinefunction(callback):
+                raise ArgumentError("Callbacks are not awaited. Use a plain function.")
+        if not (on_progress is None or callable(on_progress)):
+            raise ArgumentError(f"on_progress must be a function, not {on_progress!r}.")
         committer = cls._bucket_committer()
         return await Import(
             store=committer.store,

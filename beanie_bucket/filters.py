@@ -19,8 +19,15 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from beanie_bucket.codec import encode_plainly
 from beanie_bucket.errors import ArgumentError
-from beanie_bucket.fields import NUMBERS, SCALARS, Field, Kind, find_field
-from beanie_bucket.instants import EARLIEST, LATEST, TICK, to_instant, to_instants
+from beanie_bucket.fields import NUMBERS, SCALARS, Field, Kind, Type, find_field
+from beanie_bucket.instants import (
+    EARLIEST,
+    LATEST,
+    TICK,
+    check_not_compact_date,
+    to_instant,
+    to_instants,
+)
 from beanie_bucket.spec import Key, Spec
 from beanie_bucket.values import Doc, from_stored, plain
 
@@ -29,7 +36,7 @@ COMPARISONS = ("$eq", "$ne", "$gt", "$gte", "$lt", "$lte")
 MEMBERSHIPS = ("$in", "$nin")
 
 _OTHER_OPERATORS = re.compile(
-    r"\$(regex|options|exists|type|mod|size|all|elemMatch|bits(All|Any)(Set|Clear)"
+    r"\$(regex|options|exists|type|mod|size|bits(All|Any)(Set|Clear)"
     r"|geoWithin|geoIntersects)"
 )
 _DEEPEST = 40
@@ -73,7 +80,7 @@ NOTHING = Selection(start=LATEST, end=EARLIEST)
 def narrow(spec: Spec, selection: Selection, filters: tuple[object, ...]) -> Selection:
     for clause in [clause for given in filters for clause in _clauses(spec, given, 0)]:
         if bounds := time_bounds(spec, clause):
-            selection = selection.within(*bounds)
+            selection = _within(selection, *bounds)
         elif is_on_key(spec, clause):
             selection = replace(selection, series=(*selection.series, clause))
         else:
@@ -85,7 +92,13 @@ def between(spec: Spec, selection: Selection, start: object, end: object) -> Sel
     first, last = (None if bound is None else _instant(spec, bound) for bound in (start, end))
     if first and last and first > last:
         raise ArgumentError(f"The range is reversed: its start {start} is after its end {end}.")
-    return selection.within(None if first == EARLIEST else first, None if last == LATEST else last)
+    return _within(selection, first, last)
+
+
+def _within(selection: Selection, start: datetime | None, end: datetime | None) -> Selection:
+    """A bound beyond all the years that readings can have is an open end."""
+    start = start if start and start > EARLIEST + TICK else None
+    return selection.within(start, end if end and end < LATEST else None)
 
 
 def time_bounds(spec: Spec, clause: Doc) -> tuple[datetime | None, datetime | None] | None:
@@ -146,7 +159,7 @@ def _relocate_expression(expression: Any, locate: Callable[[str], str]) -> Any:
     return expression
 
 
-def _clauses(spec: Spec, given: object, depth: int) -> Iterator[Doc]:
+def _clauses(spec: Spec, given: object, depth: int, prefix: str = "") -> Iterator[Doc]:
     """Checked filters that together mean `given`."""
     if not isinstance(given, Mapping):
         raise ArgumentError(
@@ -160,17 +173,17 @@ def _clauses(spec: Spec, given: object, depth: int) -> Iterator[Doc]:
         if name in LOGICAL:
             if not isinstance(condition, list | tuple) or not condition:
                 raise ArgumentError(f"{name} needs a list of one or more filters.")
-            branches = [list(_clauses(spec, inner, depth + 1)) for inner in condition]
+            branches = [list(_clauses(spec, inner, depth + 1, prefix)) for inner in condition]
             if name == "$and":
                 yield from (clause for branch in branches for clause in branch)
             else:
                 yield {name: [all_of(branch) or {"$expr": True} for branch in branches]}
         elif name == "$expr":
-            yield relocate({name: _encoded(condition)}, lambda path: field_of(spec, path).path)
+            yield relocate({name: encoded(condition)}, lambda path: field_of(spec, path).path)
         elif name.startswith("$"):
             raise ArgumentError(f"{name} cannot filter readings. Use it in aggregate().")
         else:
-            field = field_of(spec, name)
+            field = field_of(spec, prefix + name)
             # `Model.key == value` compares, even if the value came from a request as {"$ne": 0}.
             if isinstance(given, Eq) and not isinstance(condition, re.Pattern | Regex):
                 condition = {"$eq": condition}
@@ -198,18 +211,44 @@ def _condition(spec: Spec, field: Field, condition: object) -> Doc:
     for operator, operand in condition.items():
         if operator in COMPARISONS:
             checked[operator] = _operand(spec, field, operand)
-        elif operator in MEMBERSHIPS:
+            if operator not in ("$eq", "$ne"):
+                _check_ordered(spec, field, checked[operator])
+        elif operator == "$elemMatch":
+            checked[operator] = _element_filter(spec, field, operand)
+        elif operator in (*MEMBERSHIPS, "$all"):
             if isinstance(operand, str | bytes | Mapping) or not hasattr(operand, "__iter__"):
                 raise ArgumentError(f"{operator} on {field.name!r} needs a list, not {operand!r}.")
-            checked[operator] = [_operand(spec, field, item) for item in operand]
+            checked[operator] = [
+                _condition(spec, field, item)
+                if operator == "$all" and isinstance(item, Mapping) and "$elemMatch" in item
+                else _operand(spec, field, item)
+                for item in operand
+            ]
         elif operator == "$not":
             checked[operator] = _condition(spec, field, operand)
         elif _OTHER_OPERATORS.fullmatch(str(operator)):
             if operand is not None:  # Beanie's RegEx gives its options even when there are none
-                checked[operator] = _encoded(operand)
+                checked[operator] = encoded(operand)
         else:
             raise ArgumentError(f"{operator!r} on {field.name!r} is not a filter operator.")
     return checked
+
+
+def _element_filter(spec: Spec, field: Field, given: object) -> Doc:
+    if not isinstance(given, Mapping) or not given:
+        raise ArgumentError(f"$elemMatch on {field.name!r} needs a filter, not {given!r}.")
+    if all(str(name).startswith("$") and name not in LOGICAL for name in given):
+        return _condition(spec, field, given)
+    clauses = _clauses(spec, given, 0, f"{field.name}.")
+    return all_of([relocate(c, lambda path: path[len(field.path) + 1 :]) for c in clauses])
+
+
+def _check_ordered(spec: Spec, field: Field, stored: object) -> None:
+    if spec.codec.has_own_encoder(field) and isinstance(stored, str | bytes | list | dict):
+        raise ArgumentError(
+            f"bson_encoders stores {field.name!r} as {type(stored).__name__}, whose order need "
+            "not be that of its values. Compare it with == or $in, or convert it in $expr."
+        )
 
 
 def _operand(spec: Spec, field: Field, given: object) -> Any:
@@ -218,20 +257,20 @@ def _operand(spec: Spec, field: Field, given: object) -> Any:
         raise ArgumentError(f"To compare {field.name!r} with another field, use $expr.")
     if given is None:
         return None
-    value, kind = plain(from_stored(given)), field.type.kind
+    value, held = plain(from_stored(given)), Type.of(field.type.annotation)
     if field == spec.codec.time:
         return _instant(spec, value)
+    if held.item and not isinstance(value, list | tuple | set | frozenset):
+        held = held.item
     try:
-        if kind in NUMBERS and not spec.codec.has_own_encoder(field):
-            value = _adapter(Decimal if kind is Kind.DECIMAL else int | float).validate_python(
-                value
-            )
-        elif kind is Kind.TEXT and isinstance(value, re.Pattern | Regex):
-            pass
-        elif kind in SCALARS:
-            value = _adapter(str if kind is Kind.TEXT else field.type.annotation).validate_python(
-                value
-            )
+        if held.kind in NUMBERS and not spec.codec.has_own_encoder(field):
+            number = Decimal if held.kind is Kind.DECIMAL else int | float
+            value = _adapter(number).validate_python(value)
+        elif held.kind is Kind.TEXT:
+            is_pattern = isinstance(value, re.Pattern | Regex)
+            value = value if is_pattern else _adapter(str).validate_python(value)
+        elif held.kind in SCALARS or held.kind is Kind.MODEL or held.item:
+            value = _adapter(held.annotation).validate_python(value, by_alias=True, by_name=True)
         return spec.codec.encode(value)
     except (ValueError, ArithmeticError) as error:
         raise ArgumentError(
@@ -250,12 +289,13 @@ def _instant(spec: Spec, given: object) -> datetime:
     if not EARLIEST.year < moment.year < LATEST.year - 1:
         return min(max(to_instant(moment.replace(tzinfo=None)), EARLIEST), LATEST)
     try:
+        check_not_compact_date(given)
         return to_instants([moment], allow_naive=spec.period.zone.is_utc)[0]
     except ValueError as error:
         raise ArgumentError(f"{given!r} cannot be used in a query: {error}.") from error
 
 
-def _encoded(value: object) -> Any:
+def encoded(value: object) -> Any:
     try:
         return encode_plainly(value)
     except Exception as error:
@@ -264,4 +304,6 @@ def _encoded(value: object) -> Any:
 
 @lru_cache(maxsize=256)
 def _adapter(annotation: Any) -> TypeAdapter[Any]:
+    if Type.of(annotation).kind is Kind.MODEL:  # it has a configuration of its own
+        return TypeAdapter(annotation)
     return TypeAdapter(annotation, config=ConfigDict(arbitrary_types_allowed=True))

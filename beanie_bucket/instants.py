@@ -49,6 +49,14 @@ def to_instants(moments: Sequence[datetime], *, allow_naive: bool) -> list[datet
     return [to_instant(t) if t.microsecond % 1000 else t for t in instants]
 
 
+def check_not_compact_date(given: object) -> None:
+    """Pydantic would take "20240330" or "2024" for seconds since 1970."""
+    if isinstance(given, str) and given.isdigit() and len(given) in (4, 6, 8):
+        raise ValueError(
+            f"{given!r} could be a date or an epoch; write it as YYYY-MM-DD or a number"
+        )
+
+
 def aware(instant: datetime) -> datetime:
     return _AWARE_EPOCH + (instant - _EPOCH)
 

@@ -15,6 +15,7 @@ from typing import Any
 
 from beanie_bucket import statistics
 from beanie_bucket.aggregates import Aggregate, Component, Source, columns
+from beanie_bucket.errors import ArgumentError
 from beanie_bucket.fields import Field
 from beanie_bucket.filters import Selection
 from beanie_bucket.instants import EARLIEST
@@ -140,7 +141,13 @@ async def folded(
                 if key != current:
                     current = key
                     await fold.begin_series(key, look_back)
-                fold.add(key, list(flats))
+                try:
+                    fold.add(key, list(flats))
+                except (TypeError, ValueError) as error:  # from a function without a return type
+                    raise ArgumentError(
+                        f"A computed field cannot use what its function returned: {error}. "
+                        "Annotate the function's return type."
+                    ) from error
             if streaming:
                 yield fold.take(keep_last=True)
     fold.end_series()

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from beanie_bucket.aggregates import READINGS, Aggregate, Component, Source
 from beanie_bucket.codec import Codec
-from beanie_bucket.fields import Field, Kind, Type, stored_fields
+from beanie_bucket.fields import Field, Type
 from beanie_bucket.periods import Period
 from beanie_bucket.values import Doc
 
@@ -127,11 +127,7 @@ class Spec:
         if source.field is None:
             return f"{source.name}() v{source.version} offset={self.codec.keep_offset}"
         # A default stands in for the value in readings stored before the field existed.
-        defaults = []
-        owners = (self.codec.model, *source.field.owners)
-        for owner, name in zip(owners, source.field.name.split(".")):
-            if Type.of(owner).kind is Kind.MODEL and (info := stored_fields(owner).get(name)):
-                defaults.append(str(self.codec.default(info)))
+        defaults = map(str, self.codec.defaults_along(source.field))
         return f"{source.field.path} defaults={','.join(defaults)}"
 
 

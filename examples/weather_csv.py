@@ -1,12 +1,13 @@
 """Imports a CSV export of the VLINDER weather stations, and summarises it.
 
-The file is comma-separated UTF-8 with these columns, among any others: Vlinder (the station), Datum
+The file is UTF-8 with these columns, among any others: Vlinder (the station), Datum
 (YYYY-MM-DD), Tijd (UTC), Temperatuur, and optionally Globe Temperatuur and Neerslagsom.
 Needs the extras `testing` and `pandas`.
 """
 
 import argparse
 import asyncio
+import csv
 import sys
 from datetime import datetime
 
@@ -17,15 +18,15 @@ from pydantic import BaseModel, Field
 from beanie_bucket import BucketDocument, BucketError, bucketed, computed
 from beanie_bucket.testing import temporary_database
 
-REQUIRED = ["Vlinder", "Datum", "Tijd (UTC)", "Temperatuur"]
+REQUIRED = ["vlinder", "datum", "tijd (utc)", "temperatuur"]
 
 
 class Observation(BaseModel, str_strip_whitespace=True):
-    station: str = Field(validation_alias="Vlinder", min_length=1)
+    station: str = Field(validation_alias="vlinder", min_length=1)
     timestamp: datetime
-    temperature: float = Field(validation_alias="Temperatuur")
-    globe_temperature: float | None = Field(None, validation_alias="Globe Temperatuur")
-    rain_counter: float | None = Field(None, validation_alias="Neerslagsom")
+    temperature: float = Field(validation_alias="temperatuur")
+    globe_temperature: float | None = Field(None, validation_alias="globe temperatuur")
+    rain_counter: float | None = Field(None, validation_alias="neerslagsom")
 
 
 @bucketed(granularity="1h", key="station")
@@ -38,15 +39,14 @@ class Weather(BucketDocument[Observation]):
 
 def read(path: str) -> pd.DataFrame:
     """Everything stays text, so that the reading model alone decides what is valid."""
-    frame = pd.read_csv(path, dtype=str, skipinitialspace=True).dropna(how="all")
-    frame = frame.rename(columns=str.strip)
+    frame = pd.read_csv(path, sep=None, engine="python", encoding="utf-8-sig", dtype=str)
+    frame = frame.dropna(how="all").rename(columns=lambda name: name.strip().lower())
     if missing := [name for name in REQUIRED if name not in frame.columns]:
         raise ValueError(
-            f"the first line must name the columns {missing}, separated by commas. "
-            f"It has {list(frame.columns)}."
+            f"the first line must name the columns {missing}. It has {list(frame.columns)}."
         )
     return frame.assign(
-        timestamp=frame["Datum"].str.strip() + "T" + frame["Tijd (UTC)"].str.strip()
+        timestamp=frame["datum"].str.strip() + "T" + frame["tijd (utc)"].str.strip()
     )
 
 
@@ -76,7 +76,7 @@ def main() -> None:
     path = parser.parse_args().path
     try:
         frame = read(path)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, csv.Error) as error:
         sys.exit(f"{path}: {error}")
     try:
         asyncio.run(report(frame))

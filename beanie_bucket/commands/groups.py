@@ -96,7 +96,7 @@ def of_readings(
             return {"$cond": [value, 1, 0]}
         return value
 
-    by = [{"$ifNull": [at(f.path), None]} if f.type.optional else at(f.path) for f in grouping.by]
+    by = [at(f.path) if f in spec.key else {"$ifNull": [at(f.path), None]} for f in grouping.by]
     return readings.stages + _group(grouping, _identity(by, at(spec.time), grids), operand, wide)
 
 

@@ -10,7 +10,7 @@ from pydantic import ConfigDict, Field, model_validator
 
 from beanie_bucket.aggregates import Computed
 from beanie_bucket.clients import unwrap
-from beanie_bucket.declaration import Options, compile_spec
+from beanie_bucket.declaration import Options, check_computed, compile_spec
 from beanie_bucket.errors import BucketError, DeclarationError
 from beanie_bucket.hooks import definition, reads
 from beanie_bucket.hooks.startup import PendingCollection
@@ -67,6 +67,20 @@ class HookedDocument(Document):
         cls.__bucket_target__ = cls.__bucket_pending__ = cls.__bucket_committer__ = None
 
     @classmethod
+    def __pydantic_init_subclass__(cls, **options: Any) -> None:
+        super().__pydantic_init_subclass__(**options)
+        if cls.model_config.get("alias_generator") is not Document.model_config["alias_generator"]:
+            raise DeclarationError(
+                f"{cls.__name__}: an alias_generator would rename the stored fields. Put it on the "
+                "reading, or give single fields an alias."
+            )
+        # The rest has to wait, since a @bucketed of its own may be about to change the options.
+        targets = (vars(parent).get("__bucket_target__") for parent in cls.__mro__)
+        if inherited := next(filter(None, targets), None):
+            codec = inherited.spec.codec
+            check_computed(cls.__name__, cls.model_fields, cls.__bucket_computed__, codec)
+
+    @classmethod
     def _bucket_declare(cls, options: Options) -> Target:
         base = cls.__bucket_base__
         assert base is not None
@@ -115,8 +129,11 @@ class HookedDocument(Document):
         """Called by `init_beanie`. An override must await `super().custom_init()`."""
         spec, pending = cls._bucket_target().spec, cls.__bucket_pending__
         assert pending is not None
-        cls.__bucket_committer__ = None
-        cls.__bucket_committer__ = Committer(await pending.open(spec))
+        try:
+            cls.__bucket_committer__ = Committer(await pending.open(spec))
+        except BucketError:
+            cls.__bucket_committer__ = None
+            raise
         super().set_collection(pending.collection)  # type: ignore[no-untyped-call]
 
     @model_validator(mode="before")

@@ -24,12 +24,14 @@ def prepare_fields(cls: type[BaseModel], base: type[BaseModel]) -> dict[str, Com
         inherited |= getattr(parent, "model_fields", {})
     for name in annotations:
         computed.pop(name, None)
+    for mixin in [parent for parent in cls.__bases__ if not issubclass(parent, base)]:
+        _adopt(cls, mixin)
     for name, value in list(vars(cls).items()):
         if isinstance(value, staticmethod) and isinstance(value.__func__, Computed):
             value = value.__func__  # the decorators in the other order
         if isinstance(value, Computed):
-            annotations.setdefault(name, None)
-            annotations[name] = annotations[name] or _annotation(f"{cls.__name__}.{name}", value)
+            if name not in annotations:
+                annotations[name] = _annotation(f"{cls.__name__}.{name}", value)
             computed[name] = value
             setattr(cls, name, Field())
     for name in annotations:
@@ -44,6 +46,21 @@ def prepare_fields(cls: type[BaseModel], base: type[BaseModel]) -> dict[str, Com
         if name not in vars(cls) and isinstance(getattr(cls, name, None), ExpressionField):
             setattr(cls, name, PydanticUndefined)
     return computed
+
+
+def _adopt(cls: type[BaseModel], mixin: type) -> None:
+    """Declare a mixin's computed fields on the class itself, unless it has its own by that name."""
+    found = {name: info.default for name, info in getattr(mixin, "model_fields", {}).items()}
+    annotations: dict[str, Any] = {}
+    for owner in reversed(mixin.__mro__):
+        found |= vars(owner)
+        annotations |= vars(owner).get("__annotations__", {})
+    for name, value in found.items():
+        is_own = name in vars(cls) or name in cls.__annotations__
+        if isinstance(getattr(value, "__func__", value), Computed) and not is_own:
+            setattr(cls, name, value)
+            if name in annotations:
+                cls.__annotations__[name] = annotations[name]
 
 
 def _annotation(place: str, computed: Computed) -> Any:

@@ -1,16 +1,19 @@
 """Beanie's own queries on a bucket model: reads show the buckets, and writes are refused."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
 from beanie.odm.queries.find import FindMany, FindOne
+from beanie.odm.utils.encoder import Encoder
 from beanie.odm.utils.projection import get_projection
+from bson import Decimal128
 
 from beanie_bucket.aggregates import Aggregate
 from beanie_bucket.commands import writes
 from beanie_bucket.commands.prefilter import NOT_EMPTIED
-from beanie_bucket.errors import UnsupportedError
-from beanie_bucket.filters import COMPARISONS, LOGICAL, all_of
+from beanie_bucket.declaration import STORED_NAMES
+from beanie_bucket.errors import ArgumentError, UnsupportedError
+from beanie_bucket.filters import COMPARISONS, LOGICAL, all_of, encoded
 from beanie_bucket.instants import to_instant
 from beanie_bucket.spec import Spec
 from beanie_bucket.stores.base import Store
@@ -19,6 +22,8 @@ from beanie_bucket.values import Doc, dig, from_stored, revive
 _TO_ADD = "Use record() or record_many()."
 _TO_CHANGE = "Use record(reading, on_duplicate='keep_last') to correct a reading."
 _TO_DELETE = "Use find_readings(...).delete(), or delete_all()."
+
+_RESHAPING = ("$group", "$project", "$replaceRoot", "$replaceWith", "$count", "$facet", "$bucket")
 
 DOCUMENT_WRITES = {
     **dict.fromkeys(["insert", "create", "insert_one", "insert_many", "bulk_writer"], _TO_ADD),
@@ -94,13 +99,19 @@ def _translated(store: Store, query: Mapping[str, Any]) -> Doc:
         aggregate = _finished_on_load(spec).get(top)
         paths = [spec.slots[c][0] for c in aggregate.components] if aggregate else []
         if name in LOGICAL:
-            clauses.append({name: [_translated(store, inner) for inner in condition]})
+            clauses.append({name: [_translated(store, branch) for branch in condition]})
         elif aggregate and aggregate.kind == "avg":
             total, count = ("$" + path for path in paths)
             mean = {"$cond": [{"$gt": [count, 0]}, {"$divide": [total, count]}, None]}
-            clauses.append({"$expr": _compared(store, name, mean, condition)})
+            clauses.append({"$expr": _compared(store, name, mean, encoded(condition))})
         elif aggregate:
-            clauses.append({f"{paths[0]}.1{dot}{inner}": condition})
+            clauses.append({f"{paths[0]}.1{dot}{inner}": encoded(condition)})
+        elif top in (declared.stored for declared in spec.computed):
+            clauses.append({name: encoded(condition)})  # bson_encoders do not apply to these
+        elif top in (field.path for field in spec.codec.fields if field not in spec.key) and (
+            top not in STORED_NAMES
+        ):
+            raise UnsupportedError(f"{name} is a field of the reading. Use find_readings().")
         else:
             check_stored(store, _references(condition) if name == "$expr" else (), "compute with")
             clauses.append({name: condition})
@@ -111,6 +122,8 @@ def _compared(store: Store, name: str, mean: Doc, condition: Any) -> Doc:
     tests: list[Doc] = []
     operators = condition if isinstance(condition, Mapping) else {"$eq": condition}
     for operator, operand in operators.items():
+        if operator in COMPARISONS and not isinstance(operand, int | float | Decimal128 | None):
+            raise ArgumentError(f"{name} is a number, and cannot be compared with {operand!r}.")
         if operator in ("$eq", "$ne", "$in"):
             tests.append({operator: [mean, {"$literal": operand}]})
         elif operator in COMPARISONS:
@@ -124,6 +137,7 @@ def _compared(store: Store, name: str, mean: Doc, condition: Any) -> Doc:
 
 
 def _references(expression: Any) -> list[str]:
+    """The fields that an aggregation expression reads."""
     if isinstance(expression, Mapping | list):
         items = expression.values() if isinstance(expression, Mapping) else expression
         return [name for item in items for name in _references(item)]
@@ -131,9 +145,34 @@ def _references(expression: Any) -> list[str]:
     return [str(expression)[1:]] if is_path else []
 
 
+def _filtered(query: Mapping[str, Any]) -> list[str]:
+    """The fields that a filter tests."""
+    inner = [name for op in LOGICAL for branch in query.get(op, ()) for name in _filtered(branch)]
+    return [*map(str, query), *inner, *_references(query.get("$expr"))]
+
+
+def _needed(pipeline: Sequence[Mapping[str, Any]], projection: Iterable[str]) -> list[str]:
+    """The fields that a pipeline expects to find in the stored documents."""
+    needed: list[str] = []
+    made: set[str] = set()
+    for operator, body in [item for stage in pipeline for item in stage.items()]:
+        names = _filtered(body) if operator in ("$match", "$sort") else _references(body)
+        if operator == "$project":
+            names += [str(name) for name, shown in body.items() if shown == 1]
+        needed += [name for name in names if name not in made]
+        if operator in ("$addFields", "$set"):
+            made |= set(map(str, body))
+        elif operator in _RESHAPING:
+            return needed
+    return needed + [name for name in projection if name not in made]
+
+
 class _BucketQuery:
     document_model: Any
     projection_model: Any
+    find_expressions: list[Any]
+    pymongo_kwargs: dict[str, Any]
+    encoders: dict[Any, Any]
 
     update = refusal("update", _TO_CHANGE)
     upsert = refusal("upsert", _TO_ADD)
@@ -141,10 +180,15 @@ class _BucketQuery:
     delete = refusal("delete", _TO_DELETE)
 
     def get_filter_query(self) -> Doc:
-        store = self.document_model._bucket_store()
-        if self.projection_model is not self.document_model:
+        model, query = self.document_model, {"$and": self.find_expressions or [{}]}
+        store = model._bucket_store()
+        order = getattr(self, "sort_expressions", None) or self.pymongo_kwargs.get("sort") or ()
+        check_stored(store, [by if isinstance(by, str) else by[0] for by in order], "sort by")
+        if self.projection_model is not model:
             check_stored(store, get_projection(self.projection_model) or (), "project")
-        return visible(store, super().get_filter_query())  # type: ignore[misc]
+        if derived := model.model_computed_fields.keys() & set(_filtered(query)):
+            raise UnsupportedError(f"{derived.pop()} is not stored. Filter on it in Python.")
+        return dict(Encoder(custom_encoders=self.encoders).encode(visible(store, query)))
 
 
 class FindOneBucket(_BucketQuery, FindOne[Any]):
@@ -157,20 +201,15 @@ class FindManyBuckets(_BucketQuery, FindMany[Any]):
         options["lazy_parse"] = False
         return super().find_many(*args, **options)
 
-    def get_filter_query(self) -> Doc:
-        store = self.document_model._bucket_store()
-        check_stored(store, [name for name, _ in self.sort_expressions], "sort by")
-        return super().get_filter_query()
-
-    def aggregate(self, aggregation_pipeline: Any, *args: Any, **options: Any) -> Any:
-        store = self.document_model._bucket_store()
-        for stage in aggregation_pipeline:  # until a stage makes fields of its own
-            if stage.keys() & {"$match", "$sort"}:
-                check_stored(store, next(iter(stage.values())), "match or sort by")
-            check_stored(store, _references(stage), "aggregate")
-            if not stage.keys() & {"$match", "$sort", "$limit", "$skip", "$unwind"}:
-                break
-        return super().aggregate(aggregation_pipeline, *args, **options)
+    def aggregate(
+        self, aggregation_pipeline: Any, projection_model: Any = None, *args: Any, **options: Any
+    ) -> Any:
+        shown = get_projection(projection_model) if projection_model else None
+        if projection_model is self.document_model:
+            shown = None  # it finishes them itself
+        needed = _needed(aggregation_pipeline, shown or ())
+        check_stored(self.document_model._bucket_store(), needed, "aggregate")
+        return super().aggregate(aggregation_pipeline, projection_model, *args, **options)
 
     def distinct(self, key: Any, *args: Any, **options: Any) -> Any:
         check_stored(self.document_model._bucket_store(), [key], "list")

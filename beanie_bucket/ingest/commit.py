@@ -49,7 +49,7 @@ def resend_advice(policy: Policy) -> str:
 class Committer:
     def __init__(self, store: Store) -> None:
         self.store = store
-        self.validator = Validator(store.spec)
+        self.validator = Validator(store.spec, store.most_reading_bytes)
         self._queues: dict[asyncio.AbstractEventLoop, deque[_Turn]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 

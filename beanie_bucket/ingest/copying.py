@@ -6,10 +6,9 @@ from datetime import datetime, timedelta, timezone
 from typing import Any
 
 from pydantic import BaseModel
-from pydantic_core import PydanticUndefined
 
-from beanie_bucket.codec import OFFSET
-from beanie_bucket.fields import stored_name
+from beanie_bucket.codec import OFFSET, UNSTEADY, steady_default
+from beanie_bucket.fields import Kind, Type, stored_name
 from beanie_bucket.spec import META, Spec
 from beanie_bucket.stores.base import each
 from beanie_bucket.stores.driver import Driver
@@ -30,8 +29,11 @@ async def read_collection(
     """`model` is the source's Beanie document, if it has one: it knows aliases and defaults."""
     options = (await source.describe() or {}).get("options", {}).get("timeseries")
     shape = _Shape(spec, options or {}, model)
-    # The order decides which of two conflicting readings came first. Ids are the best evidence.
+    # The order decides which of two conflicting readings came first. Ids are the best evidence,
+    # except in our own buckets, where the server makes some and clients the others.
     order = {options["timeField"]: 1, "_id": 1} if options else {"_id": 1}
+    if any("_bucket" in document for document in await source.rows([{"$limit": 1}])):
+        order = {"start_date": 1, "part": 1}
     pipeline = [{"$match": match}, {"$sort": order}]
     size = _DOCUMENTS_AT_ONCE * (10 if options else 1)
     async with aclosing(each(source.batches(pipeline, size))) as documents:
@@ -46,14 +48,21 @@ class _Shape:
     def __init__(self, spec: Spec, native: Doc, model: type[BaseModel] | None) -> None:
         self._spec, codec = spec, spec.codec
         self._meta = native.get("metaField", META)
-        self._names = {name: f.path for f in codec.fields for name in (f.name, f.path)}
-        self._names = {d.stored: f.path for f, d in spec.key.items()} | self._names
+        self._names = {declared.stored: field.path for field, declared in spec.key.items()}
+        for field in codec.fields:
+            alias = codec.model.model_fields[field.name].validation_alias
+            for name in (*getattr(alias, "choices", [alias]), field.name, field.path):
+                if isinstance(name, str):
+                    self._names[name] = field.path
         self._defaults = {}
-        for name, info in (model.model_fields if model else {}).items():
+        fields = dict(model.model_fields) if model else {}
+        meta = Type.of(fields[self._meta].annotation) if self._meta in fields else None
+        fields |= meta.annotation.model_fields if meta and meta.kind is Kind.MODEL else {}
+        for name, info in fields.items():
             if name in self._names and name != "id":
                 self._names.setdefault(stored_name(name, info), self._names[name])
-                if info.default is not PydanticUndefined:
-                    self._defaults[self._names[name]] = info.default
+                if not info.is_required() and (default := steady_default(info)) is not UNSTEADY:
+                    self._defaults[self._names[name]] = default
         if native:
             self._names.setdefault(native["timeField"], spec.time)
         self._scalar_meta = spec.key_paths[0] if native and len(spec.key) == 1 else None
@@ -65,16 +74,17 @@ class _Shape:
             own = self._fields(meta) | own
         elif meta is not None and self._scalar_meta:
             own.setdefault(self._scalar_meta, meta)
-        own = self._defaults | own
         array = self._array_in(document)
         if array is None:
-            yield self._with_offset(own, document)
+            yield self._with_offset(self._defaults | own, document)
             return
-        # A reading's own timestamp decides its window: the bucket's dates are not to be trusted.
-        own.pop(self._spec.time, None)
-        own = {name: value for name, value in own.items() if name in self._names.values()}
-        for measurement in array:
-            fields = self._fields(measurement) if isinstance(measurement, Mapping) else {}
+        found = [self._fields(item) if isinstance(item, Mapping) else {} for item in array]
+        # Readings take from their bucket only what none of them has: not its dates, nor its
+        # summary of their values.
+        shared = set(self._names.values()) - {self._spec.time}.union(*found)
+        shared |= set(self._spec.key_paths)
+        own = self._defaults | {name: value for name, value in own.items() if name in shared}
+        for fields, measurement in zip(found, array):
             yield self._with_offset(own | fields, measurement)
 
     def _array_in(self, document: Doc) -> list[Any] | None:
@@ -94,7 +104,8 @@ class _Shape:
             self._names[name]: value for name, value in document.items() if name in self._names
         }
         if self._spec.codec.allows_extra:
-            known = {*self._names, "_id", "_class_id", "revision_id", OFFSET, self._meta}
+            known = {*self._names, "_id", "_class_id", "revision_id", self._meta}
+            known |= {OFFSET} if self._spec.codec.keep_offset else set()
             found |= {name: value for name, value in document.items() if name not in known}
         return found
 

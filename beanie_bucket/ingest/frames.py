@@ -42,7 +42,7 @@ def _pandas_rows(frame: Any) -> Iterator[Doc]:
         columns = []
         for _, column in frame.iloc[start : start + _ROWS_AT_ONCE].items():
             missing = column.isna().tolist()
-            if column.dtype.kind == "M":
+            if column.dtype.name.startswith(("datetime", "timestamp")):
                 column = column.dt.as_unit("us").dt.to_pydatetime()
             columns.append([None if gap else v for v, gap in zip(column.tolist(), missing)])
         for row in zip(*columns):

@@ -1,6 +1,7 @@
 """Takes readings from whatever `record_many` is given, a few at a time."""
 
 import asyncio
+import copy
 import time
 from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
@@ -10,6 +11,15 @@ from pydantic import BaseModel
 
 from beanie_bucket.errors import ArgumentError
 from beanie_bucket.ingest import frames
+
+_SECONDS_TO_CLOSE = 1.0
+
+
+def _snapshot(row: Any) -> Any:
+    """A source may change and give the same object again before the first has been looked at."""
+    if type(row) is dict:
+        return row.copy()
+    return copy.copy(row) if isinstance(row, BaseModel | dict) else row
 
 
 class Feed:
@@ -28,7 +38,8 @@ class Feed:
         """Up to `most` readings; perhaps fewer once `deadline` has passed or `wake` is done."""
         taken: list[Any] = []
         try:
-            taken.extend(islice(self._rows, most))  # keeps what came before an error
+            rows = islice(self._rows, most)
+            taken.extend(rows if self.repeatable else map(_snapshot, rows))  # keeps what it has got
         except Exception as error:
             self.error = error
         self.ended = len(taken) < most
@@ -47,6 +58,7 @@ class AsyncFeed(Feed):
         self._source = rows
         self._held: list[Any] = []
         self._wanted = 0
+        self._closing = False
         self._demand = asyncio.Event()
         self._supply: asyncio.Future[None] | None = None
         self._task: asyncio.Task[None] | None = None
@@ -74,15 +86,19 @@ class AsyncFeed(Feed):
 
     async def close(self) -> list[Any]:
         if self._task:
+            self._closing = True
             self._task.cancel()
-            await asyncio.wait([self._task])
+            # A source can swallow the cancellation, as `wait_for` does if it has just got its item.
+            await asyncio.wait([self._task], timeout=_SECONDS_TO_CLOSE)
         held, self._held = self._held, []
         return held
 
     async def _pump(self) -> None:
         try:
             async for row in self._source:
-                self._held.append(row)
+                self._held.append(_snapshot(row))
+                if self._closing:
+                    return
                 if len(self._held) >= self._wanted:
                     if self._supply and not self._supply.done():
                         self._supply.set_result(None)

@@ -17,7 +17,7 @@ from beanie_bucket.ingest.sources import Feed
 from beanie_bucket.results import RecordResult
 from beanie_bucket.spec import Policy
 from beanie_bucket.stores.base import Store
-from beanie_bucket.stores.driver import Session
+from beanie_bucket.stores.driver import Session, in_transaction
 
 OnInvalid = Literal["raise", "skip"] | Callable[[BucketError], object]
 OnProgress = Callable[[RecordResult], object]
@@ -201,7 +201,7 @@ class Import:
         self._result += result
 
     async def _store_what_was_taken(self) -> None:
-        if self.feed.repeatable or self.session is not None:
+        if self.feed.repeatable or in_transaction(self.session):
             if self._task:
                 await self._land()
             return

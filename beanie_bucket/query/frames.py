@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Mapping
+from decimal import Context, Decimal
 from enum import Enum
 from typing import Any, get_args
 
@@ -90,8 +91,14 @@ class Table:
             kind = pa.array([member.value for member in members]).type
             return pa.array([v.value if isinstance(v, Enum) else v for v in values], kind)
         if held.kind is Kind.DECIMAL:
-            scale = max([0, *(-value.as_tuple().exponent for value in present)])
-            return pa.array(values, pa.decimal128(38, scale))
+            # A column has one scale. A mean such as 1/3 gives up the digits that do not fit it.
+            whole = max([1, *(value.adjusted() + 2 for value in present)])
+            scale = min(max([0, *(-value.as_tuple().exponent for value in present)]), 38 - whole)
+            unit, context = Decimal(1).scaleb(-scale), Context(prec=38)
+            rounded = [None if v is None else v.quantize(unit, context=context) for v in values]
+            return pa.array(rounded, pa.decimal128(38, scale))
+        if held.kind is Kind.FLOAT and int in set(map(type, values)):
+            values = [None if value is None else float(value) for value in values]
         kind = {
             Kind.BOOL: pa.bool_(),
             Kind.INT: pa.int64(),

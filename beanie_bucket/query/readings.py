@@ -7,7 +7,6 @@ from datetime import date, datetime, timedelta, tzinfo
 from typing import Any, TypeVar
 
 from beanie_bucket import filters
-from beanie_bucket.codec import encode_plainly
 from beanie_bucket.errors import ArgumentError, check_count
 from beanie_bucket.filters import Selection
 from beanie_bucket.instants import TICK
@@ -100,9 +99,10 @@ class ReadingQuery(FrameQuery[R]):
 
     def aggregate(self, pipeline: Sequence[Mapping[str, Any]]) -> Query[dict[str, Any]]:
         """Your own pipeline, given the flat readings in order and under their stored names."""
-        if isinstance(pipeline, Mapping) or not all(isinstance(s, Mapping) for s in pipeline):
+        stages = filters.encoded(pipeline)
+        if not isinstance(stages, list) or not all(isinstance(stage, dict) for stage in stages):
             raise ArgumentError("aggregate takes a list of stages, such as [{'$group': ...}].")
-        return _Aggregation(self, encode_plainly(list(pipeline)))
+        return _Aggregation(self, stages)
 
     def summarize(
         self,

@@ -76,10 +76,22 @@ def _member(member: Any) -> Any:
     return declare(property(_unless_missing(function)))
 
 
+class _Filled:
+    """A row that `fill` added, in which a field that is `None` counts as absent."""
+
+    def __init__(self, row: Summary) -> None:
+        self.__row = row
+
+    def __getattr__(self, name: str) -> Any:
+        if (value := getattr(self.__row, name)) is None:
+            raise AttributeError(name, name=name, obj=self.__row)
+        return value
+
+
 def _unless_missing(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
     def derive(row: Summary) -> Any:
         try:
-            return function(row)
+            return function(row if row.transaction_count else _Filled(row))
         except AttributeError as error:
             if error.obj is row or error.obj is None:  # it needs what this row does not have
                 return None

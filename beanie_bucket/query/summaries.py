@@ -13,6 +13,7 @@ from typing import Any, get_args
 from pydantic import TypeAdapter
 
 from beanie_bucket.aggregates import READINGS, Aggregate, Computed, Source, bind, columns
+from beanie_bucket.codec import UNSTEADY
 from beanie_bucket.errors import ArgumentError, check_choice
 from beanie_bucket.fields import SCALARS, Field, Kind, Type
 from beanie_bucket.filters import Selection, field_of
@@ -213,6 +214,8 @@ def _fractional(declared: Declared) -> Declared:
 
 
 def _group_fields(spec: Spec, by: str | Sequence[object]) -> dict[Field, Declared]:
+    if not isinstance(by, Iterable):
+        raise ArgumentError(f"by takes the names of reading fields, or () for none, not {by!r}.")
     found = {}
     for name in [by] if isinstance(by, str) else by:
         field = field_of(spec, str(name))
@@ -224,13 +227,18 @@ def _group_fields(spec: Spec, by: str | Sequence[object]) -> dict[Field, Declare
             )
         if shown in (*_OWN_NAMES, *(declared.name for declared in spec.computed)):
             raise ArgumentError(f"by={shown!r} would hide the summary's own field of that name.")
-        found[field] = spec.key.get(field) or Declared(shown, shown, field.type)
+        # Readings from before a field existed have no value in it, if its default is unsteady.
+        optional = field.type.optional or UNSTEADY in spec.codec.defaults_along(field)
+        held = dataclasses.replace(field.type, optional=optional)
+        found[field] = spec.key.get(field) or Declared(shown, shown, held)
     return found
 
 
 def _added_fields(
     spec: Spec, fields: Mapping[str, object], taken: list[str]
 ) -> dict[Declared, Aggregate]:
+    if not isinstance(fields, Mapping):
+        raise ArgumentError("fields takes a dict, such as {'low': computed.min('temperature')}.")
     added = {}
     for name, computed in fields.items():
         if not isinstance(computed, Computed):

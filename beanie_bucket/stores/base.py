@@ -45,6 +45,7 @@ class Server:
 
 class Store(ABC):
     storage: ClassVar[Literal["buckets", "timeseries"]]
+    most_reading_bytes: ClassVar[int]
 
     def __init__(self, spec: Spec, driver: Driver, server: Server) -> None:
         self.spec, self.driver, self.server = spec, driver, server

@@ -31,6 +31,7 @@ _INDEX_NOT_FOUND = 27
 
 class BucketStore(Store):
     storage = "buckets"
+    most_reading_bytes = 15 * 2**20
 
     def __init__(self, spec: Spec, driver: Driver, server: Server) -> None:
         super().__init__(spec, driver, server)

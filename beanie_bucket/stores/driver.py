@@ -5,6 +5,7 @@ from contextlib import aclosing, contextmanager, suppress
 from typing import Any
 
 from bson.binary import UuidRepresentation
+from bson.errors import BSONError
 from pymongo import InsertOne, ReadPreference, UpdateOne
 from pymongo.errors import (
     BulkWriteError,
@@ -64,6 +65,8 @@ def our_errors(session: Session = None) -> Iterator[None]:
         if isinstance(error, ConnectionFailure | WriteConcernError) or error.timeout:
             raise _away(error) from error
         raise failure(getattr(error, "code", None), error) from error
+    except BSONError as error:
+        raise StorageError(f"The driver could not send or read a document: {error}") from error
     except NotImplementedError as error:
         raise UnsupportedError(
             f"The mock cannot do this: {error} Use a real server, as from beanie_bucket.testing."
@@ -96,11 +99,12 @@ class Driver:
             self.raw.with_options(read_preference=ReadPreference.PRIMARY, read_concern=concern)
         )
 
-    def sibling(self, suffix: str) -> "Driver":
+    def named(self, name: str) -> "Driver":
+        """Another collection of the database, with the same options."""
         raw = self.raw
         return Driver(
             raw.database.get_collection(
-                f"{raw.name}.{suffix}",
+                name,
                 raw.codec_options,
                 raw.read_preference,
                 raw.write_concern,

@@ -116,9 +116,10 @@ class MockStore(BucketStore):
         session: Session,
     ) -> Chunks:
         flats = (await self._all(selection, order, session))[:limit]
-        flats = [self._completed(self.spec.codec.model, flat) for flat in flats]
+        flats = [_comparable(self._completed(self.spec.codec.model, flat)) for flat in flats]
+        database = self.driver.raw.database.delegate
         with our_errors():
-            yield list(process_pipeline(flats, self.driver.raw.database.delegate, pipeline, None))
+            yield list(process_pipeline(flats, database, _comparable(pipeline), None))
 
     async def delete(self, selection: Selection, session: Session) -> int:
         async def find(buckets: list[Doc]) -> list[set[int] | None]:

@@ -34,7 +34,7 @@ _BUCKETS_AT_ONCE = 10_000
 class Rollups:
     def __init__(self, spec: Spec, buckets: Driver) -> None:
         self._spec, self._buckets = spec, buckets
-        self._cache = buckets.sibling("rollups")
+        self._cache = buckets.named(f"{buckets.name}.rollups")
         self._wanted = {"fingerprint": spec.fingerprint, "levels": [p.label for p in spec.rollups]}
         self._last_seen: ObjectId | None = None
         """Saves a query one round trip. It checks the epoch after reading in any case."""

@@ -30,17 +30,33 @@ from beanie_bucket.values import Doc, order_all
 # Servers before 6.0 keep a time in 32 bits of a bucket's id, and silently miss readings outside it.
 _SAFE_START, _SAFE_END = datetime(1970, 1, 1), datetime(2038, 1, 19)
 _SERIES_AT_ONCE = 200
+_TIMES_AT_ONCE = 50_000
 _ARRIVALS = Arrivals()
 
 
 def creation_options(spec: Spec) -> Doc:
     length = spec.period.length
     spacing = "hours" if length.days else "minutes" if length >= timedelta(hours=1) else "seconds"
-    return {"timeseries": {"timeField": spec.time, "metaField": META, "granularity": spacing}}
+    options: Doc = {
+        "timeseries": {"timeField": spec.time, "metaField": META, "granularity": spacing}
+    }
+    return options | ({"expireAfterSeconds": _expiry_seconds(spec)} if spec.expire_after else {})
+
+
+def _expiry_margin(spec: Spec) -> timedelta:
+    """The server counts from each reading, and we count from the end of its window."""
+    return timedelta(seconds=math.ceil(spec.period.longest.total_seconds()))
+
+
+def _expiry_seconds(spec: Spec) -> int | str:
+    if spec.expire_after is None:
+        return "off"
+    return int((spec.expire_after + _expiry_margin(spec)).total_seconds())
 
 
 class TimeSeriesStore(Store):
     storage = "timeseries"
+    most_reading_bytes = 4 * 2**20  # the server stores a lone value three times: as min and max too
 
     def __init__(self, spec: Spec, driver: Driver, server: Server) -> None:
         super().__init__(spec, driver, server)
@@ -54,12 +70,8 @@ class TimeSeriesStore(Store):
         seconds = described.get("options", {}).get("expireAfterSeconds")
         self.expiry = None
         if isinstance(seconds, int | float):
-            self.expiry = timedelta(seconds=seconds) - self._expiry_margin
-
-    @property
-    def _expiry_margin(self) -> timedelta:
-        """The server counts from each reading, and we count from the end of its window."""
-        return timedelta(seconds=math.ceil(self.spec.period.longest.total_seconds()))
+            # A model with a shorter window may have set it. An open window never counts as expired.
+            self.expiry = max(timedelta(seconds=seconds) - _expiry_margin(self.spec), timedelta())
 
     def indexes(self) -> list[IndexModel]:
         return indexes.for_native(self.spec)
@@ -74,8 +86,7 @@ class TimeSeriesStore(Store):
             )
 
     async def set_expiry(self) -> None:
-        declared = self.spec.expire_after
-        seconds = int((declared + self._expiry_margin).total_seconds()) if declared else "off"
+        seconds = _expiry_seconds(self.spec)
         await self.primary.command({"collMod": self.driver.name, "expireAfterSeconds": seconds})
         await self.inspect()
 
@@ -142,13 +153,15 @@ class TimeSeriesStore(Store):
             {path: {"$in": list({key[place] for key in series})}}
             for place, path in enumerate(spec.key_paths)
         ]
-        near = Selection(tuple(keys), start=times[0], end=times[-1] + TICK)
-        match = all_of([readings.native_filter(spec, near), {spec.time: {"$in": times}}])
         stored = defaultdict(list)
-        for document in await self.primary.rows(
-            [{"$match": match}, {"$project": {"_id": 0}}], session
-        ):
-            stored[spec.key_of_bucket(document.pop(META, {}))].append(document)
+        for first in range(0, len(times), _TIMES_AT_ONCE):
+            some = times[first : first + _TIMES_AT_ONCE]
+            near = Selection(tuple(keys), start=some[0], end=some[-1] + TICK)
+            match = all_of([readings.native_filter(spec, near), {spec.time: {"$in": some}}])
+            for found in await self.primary.rows(
+                [{"$match": match}, {"$project": {"_id": 0}}], session
+            ):
+                stored[spec.key_of_bucket(found.pop(META, {}))].append(found)
         return stored
 
     def readings(self, selection: Selection, *, ordered: bool = True) -> readings.Readings:
@@ -295,8 +308,14 @@ class TimeSeriesStore(Store):
         return count
 
     async def delete_all(self, session: Session) -> object:
-        everything = Selection(start=self.cutoff() if self.server.version < (7,) else None)
-        return DeleteResult({"n": await self.delete(everything, session)}, acknowledged=True)
+        if self.server.version >= (7,):
+            return DeleteResult({"n": await self.delete(Selection(), session)}, acknowledged=True)
+        count = await self.count(Selection(), session)
+        # Before 5.0.5 the collection takes no delete at all, but the server's buckets behind it do.
+        own = f"system.buckets.{self.driver.name}"
+        emptied = self.primary if self.server.version >= (5, 0, 5) else self.primary.named(own)
+        await emptied.call("delete_many", {}, session=session)
+        return DeleteResult({"n": count}, acknowledged=True)
 
 
 def _lacking(ability: str) -> UnsupportedError:

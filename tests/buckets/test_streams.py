@@ -2,13 +2,14 @@
 
 import asyncio
 import itertools
+from contextlib import suppress
 
 import pytest
 
 from beanie_bucket import BucketError, RecordResult
 from beanie_bucket.ingest import stream
 from beanie_bucket.testing import mongod
-from tests.support import Site, driver_of, interrupt, reading
+from tests.support import Site, at, driver_of, interrupt, reading
 
 BAD = {"sensor_id": 1, "timestamp": "2024-01-01", "temperature": "warm"}
 
@@ -80,6 +81,37 @@ async def test_cancelling_stores_what_was_taken_and_reports_it(site):
     assert await model.find_readings().count() == 7
 
 
+async def test_cancelling_works_on_a_source_that_swallows_the_cancellation(site):
+    model, idle = await site.model(), asyncio.Event()
+
+    async def stubborn():
+        for number in itertools.count():
+            yield reading(number)
+            idle.set()
+            with suppress(asyncio.CancelledError):
+                await asyncio.Event().wait()
+
+    task = asyncio.create_task(model.record_many(stubborn(), flush_interval=60))
+    await idle.wait()
+    task.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await task
+    assert await model.find_readings().count() == 2
+
+
+@SOURCES
+@pytest.mark.parametrize("form", [dict, lambda model: model], ids=["dict", "model"])
+async def test_a_source_may_reuse_one_object(site, source, form):
+    model, reused = await site.model(), form(reading(0))
+
+    def refilled():
+        for number in range(5):
+            getattr(reused, "__dict__", reused)["timestamp"] = at(number)
+            yield reused
+
+    assert await model.record_many(source(refilled())) == RecordResult(inserted=5)
+
+
 async def test_cancelling_does_not_wait_for_a_server_that_hangs(site, monkeypatch):
     monkeypatch.setattr(stream, "GRACE", 0.05)
     model, progress, hung = await site.model(), [], asyncio.Event()
@@ -149,6 +181,7 @@ async def test_bad_arguments_are_refused(site):
         ([], {"flush_interval": float("nan")}, "flush_interval"),
         ([], {"on_invalid": "ignore"}, "on_invalid"),
         ([], {"on_duplicate": "last"}, "on_duplicate"),
+        ([], {"on_progress": 5}, "must be a function"),
         ([], {"on_progress": asyncio.sleep}, "not awaited"),
     ]:
         with pytest.raises(BucketError, match=message):

@@ -44,6 +44,8 @@ async def test_finished_fields_can_be_compared(anywhere, model):
             (Or(model.opening > 35, model.low < 0), [40]),
         ]:
             assert [b.mean for b in await model.find(condition).to_list()] == means, condition
+        with pytest.raises(BucketError, match="is a number"):
+            await model.find(model.mean < "30").to_list()
 
 
 async def test_what_the_server_cannot_do_with_a_finished_field_raises(model):
@@ -57,6 +59,11 @@ async def test_what_the_server_cannot_do_with_a_finished_field_raises(model):
         lambda: model.find({"$expr": {"$gt": ["$mean", "$low"]}}).to_list(),
         lambda: model.find_all().max(model.closing),
         lambda: model.aggregate([{"$match": {"mean": 20}}]).to_list(),
+        lambda: model.aggregate([{"$set": {"x": 1}}, {"$match": {"$or": [{"mean": 2}]}}]).to_list(),
+        lambda: model.aggregate([{"$project": {"mean": 1}}]).to_list(),
+        lambda: model.aggregate([], Means).to_list(),
+        lambda: model.find_one({}, sort=[("mean", -1)]),
+        lambda: model.find(model.reading.temperature > 1).to_list(),
         lambda: model.distinct("mean"),
     ]:
         with pytest.raises(BucketError, match=r"find_readings\(\)"):

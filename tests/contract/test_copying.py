@@ -54,15 +54,30 @@ async def test_buckets_made_by_hand_go_by_each_readings_own_time(anywhere, array
     assert [(row.start_date, row.total) for row in rows] == [(at(0), 89), (at(60), 60)]
 
 
+async def test_a_buckets_own_summary_does_not_fill_a_missing_value(anywhere):
+    held = [
+        {"timestamp": at(0), "temperature": 1, "humidity": 5},
+        {"timestamp": at(1), "temperature": 2},
+    ]
+    source, model = anywhere.database["by_hand"], await anywhere.model()
+    await source.insert_one({"sensor_id": 1, "humidity": 5, "measurements": held})
+    await model.copy_from(source)
+    assert [each.humidity for each in await model.find_readings().to_list()] == [5, None]
+
+
 async def test_models_copy_in_both_directions_with_offsets_and_ties(anywhere):
     sent = [reading("2024-01-01T09:00:00+09:00", value) for value in (3, 1, 2)]
-    buckets = await anywhere.model(*sent, name="a", storage="buckets", keep_offset=True)
+    options = {"storage": "buckets", "keep_offset": True, "max_readings": 1}
+    buckets = await anywhere.model(name="a", **options)
+    for each in sent:
+        await buckets.record(each)
     there = await anywhere.model(name="b", granularity="1d", keep_offset=True)
-    back, raw = [await anywhere.model(name=n, storage="buckets", keep_offset=True) for n in "cd"]
+    back, raw, parts = [await anywhere.model(name=name, **options) for name in "cde"]
+    await parts.copy_from(anywhere.database["a"])
     await there.copy_from(buckets)
     await back.copy_from(there)
     await raw.copy_from(anywhere.database["b"])
-    for model in (there, back, raw):
+    for model in (there, back, raw, parts):
         found = await model.find_readings().to_list()
         assert found == sent
         assert found[0].timestamp.isoformat() == "2024-01-01T09:00:00+09:00"

@@ -3,7 +3,7 @@
 from datetime import datetime
 
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from beanie_bucket import BucketDocument, BucketError, RecordResult, bucketed, computed
 from tests.backends import BUCKET_READS, CORRECTIONS
@@ -16,7 +16,7 @@ class OldPower(BaseModel, extra="forbid"):
 
 class NewPower(BaseModel):
     volts: float
-    phases: int = 3
+    phases: int = Field(default_factory=lambda: 3)
 
 
 class OldReading(BaseModel, extra="forbid"):

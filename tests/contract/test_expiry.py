@@ -38,6 +38,12 @@ async def test_a_window_expires_whole_when_its_end_is_old_enough(anywhere, clock
     assert await model.record(ago(24.1)) == RecordResult(expired=1)
 
 
+async def test_a_native_model_with_a_longer_window_keeps_its_open_window(site, clock):
+    yearly = await site.model(storage="timeseries", granularity="1y", expire_after="2h")
+    await (await site.model(storage="timeseries", expire_after="2h")).apply_expiry()
+    assert (await yearly.record(ago(0))).inserted == 1
+
+
 async def test_a_shorter_expiry_waits_for_apply_expiry(anywhere, clock, caplog):
     await anywhere.model(ago(100), ago(1))
     model = await anywhere.model(expire_after="10h")

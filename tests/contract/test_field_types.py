@@ -3,13 +3,27 @@ from datetime import date, datetime, timedelta
 from decimal import Decimal
 from enum import Enum, IntEnum
 from fractions import Fraction
+from functools import reduce
 from typing import Annotated
 from uuid import UUID
 
+import numpy as np
 import pytest
 from beanie import PydanticObjectId
-from beanie.operators import In, RegEx
-from pydantic import BaseModel, ConfigDict, Field, computed_field, create_model, field_validator
+from beanie.operators import ElemMatch, In, RegEx
+from pydantic import (
+    AfterValidator,
+    Base64Bytes,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    Json,
+    computed_field,
+    create_model,
+    field_validator,
+)
 from pydantic.alias_generators import to_camel
 
 from beanie_bucket import BucketDocument, BucketError, bucketed, computed
@@ -221,6 +235,64 @@ async def test_filters_take_either_name_and_any_spelling_of_a_value(trades):
         assert await trades.find_readings(condition).count() == count, condition
 
 
+async def test_an_order_is_not_taken_from_encoded_text(trades):
+    with pytest.raises(BucketError, match="bson_encoders stores 'share' as str"):
+        trades.find_readings(trades.reading.share > Fraction(1, 4))
+
+
+async def model_of(site, **fields):
+    extended = create_model("Extended", __base__=Reading, **fields)
+
+    @bucketed("1h", storage=site.storage)
+    class Model(BucketDocument[extended]):
+        sensor_id: int
+
+    return await site.start(Model)
+
+
+async def test_filters_inside_lists_and_nested_models_are_checked_and_converted(anywhere):
+    model = await model_of(
+        anywhere, track=(list[Position], ...), prices=(list[Decimal], ...), home=(Position, ...)
+    )
+    place = {"latitude": 1, "index": 2}
+    await model.record(dict(reading(0), track=[place], prices=["0.1"], home=place))
+    for condition in [
+        ElemMatch(model.reading.track, {"latitude": "1", "index": {"$gt": 1}}),
+        ElemMatch(model.reading.prices, {"$lte": 0.1}),
+        {"track.index": "2", "prices": 0.1},
+        {"prices": {"$all": [0.1]}},
+        {"home": {"index": 2, "latitude": 1}},
+    ]:
+        assert await model.find_readings(condition).count() == 1, condition
+    with pytest.raises(BucketError, match=r"'track\.nope' is not a field"):
+        model.find_readings(ElemMatch(model.reading.track, {"nope": 1}))
+
+
+@pytest.mark.parametrize(
+    ("annotation", "value"),
+    [
+        (Annotated[float, AfterValidator(lambda celsius: celsius * 1.8 + 32)], 20),
+        (Annotated[str, BeforeValidator(lambda raw: raw["name"])], {"name": "a"}),
+        (Base64Bytes, b"YWJjZA=="),
+        (Json[int], "1"),
+        (list, reduce(lambda inner, _: [inner], range(120), [])),
+    ],
+    ids=["not idempotent", "refuses its output", "base64", "json", "too deep"],
+)
+async def test_a_reading_that_would_not_come_back_is_invalid(anywhere, annotation, value):
+    model = await model_of(anywhere, odd=(annotation, ...))
+    with pytest.raises(BucketError, match="is invalid"):
+        await model.record(dict(reading(0), odd=value))
+
+
+async def test_subclasses_of_numbers_are_numbers(anywhere):
+    rounded = Annotated[float, AfterValidator(lambda value: np.round(value, 1))]
+    model = await model_of(anywhere, size=(ByteSize, ...), rounded=(rounded, ...))
+    await model.record(dict(reading(0), size="1KiB", rounded=1.26))
+    (found,) = await model.find_readings().to_list()
+    assert (found.size, found.rounded) == (1024, 1.3)
+
+
 async def test_a_bucket_loads_with_every_type(anywhere, trades):
     with anywhere.needing(BUCKET_READS):
         bucket = await trades.find_one(trades.desk_name == "fx")
@@ -282,6 +354,11 @@ async def functions(anywhere):
         def spread(self) -> float:
             return self.high - self.low
 
+        @computed_field
+        @property
+        def steady(self) -> bool:
+            return self.high == self.low
+
     return await anywhere.start(Model)
 
 
@@ -290,6 +367,7 @@ async def test_functions_and_derived_fields_show_on_summaries(functions):
     query = functions.find_readings()
     rows = await query.summarize("1h", fill="null").to_list()
     assert [(r.hot, r.dryness, r.spread) for r in rows] == [(1, 2, 10), (None,) * 3, (1, None, 0)]
+    assert [row.steady for row in rows] == [False, None, True]
     assert rows[0].model_dump()["spread"] == 10
     assert all(type(row) is functions.Summary for row in rows)
     cut = await query.between(at(30)).find({"temperature": {"$lt": 99}}).summarize().to_list()

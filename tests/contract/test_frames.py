@@ -4,7 +4,7 @@ import pyarrow as pa
 import pytest
 
 from beanie_bucket import BucketError, RecordResult
-from tests.contract.test_field_types import trades  # noqa: F401
+from tests.contract.test_field_types import trade, trades  # noqa: F401
 from tests.support import reading
 
 # Berlin's two 02:30s, which a careless conversion would make one.
@@ -44,6 +44,7 @@ async def test_nan_and_nat_in_a_frame_are_missing(anywhere):
     frame = pd.DataFrame(
         {"sensor_id": 1, "timestamp": times, "temperature": 20, "humidity": [40, None, 1]}
     )
+    frame["unused"] = pd.Series([times[0].date()] * 3, dtype=pd.ArrowDtype(pa.date32()))
     with pytest.raises(BucketError, match=r"position 2.*timestamp"):
         await model.record_many(frame)
     assert await model.find_readings().count() == 0
@@ -66,6 +67,12 @@ async def test_frames_are_typed_and_zone_aware(anywhere, sent):
     assert polars.schema["mean"] == pl.Float64
     assert polars["start_date"].dt.epoch("s").to_list() == [1729987200, 1729990800][: len(sent)]
     assert (await summaries.to_pandas())["total"].tolist() == [each.temperature for each in sent]
+
+
+async def test_a_decimal_mean_that_does_not_end_fits_a_frame(trades):  # noqa: F811
+    await trades.record_many([trade(60, "0.01"), trade(61, 0), trade(62, 0), trade(120, 10_000)])
+    means = (await trades.find_readings().summarize("1h").to_polars())["mean_price"]
+    assert list(map(float, means)) == [0.2, 0.01 / 3, 10_000]
 
 
 async def test_nested_models_lists_and_decimals_keep_their_types(trades):  # noqa: F811

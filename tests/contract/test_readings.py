@@ -155,7 +155,7 @@ async def test_aggregate_sees_flat_readings(anywhere, model):
         reading(220, 11, 2, 3).model_dump() | {"station": [{"_id": 2, "town": "Ghent"}]}
     ]
     total = [{"$group": {"_id": None, "total": {"$sum": "$temperature"}}}]
-    assert await query.aggregate(total).to_list() == [{"_id": None, "total": 22}]
+    assert await query.aggregate(iter(total)).to_list() == [{"_id": None, "total": 22}]
 
 
 async def test_a_bad_query_names_its_cause(model):
@@ -174,6 +174,8 @@ async def test_a_bad_query_names_its_cause(model):
         (lambda: query.find({"sensor_id": {"$in": "12"}}), "needs a list"),
         (lambda: query.between(at(1), at(0)), "reversed"),
         (lambda: query.between("01/02/2024", None), "is not a time"),
+        (lambda: query.between("20240330", None), "a date or an epoch"),
+        (lambda: query.aggregate([{"$match": {"x": object()}}]), "cannot be sent"),
         (lambda: query.limit(-1), "limit must be"),
         (lambda: query.limit(1).summarize("1h"), "cannot come before summarize"),
         (lambda: query.aggregate({"$match": {}}), "list of stages"),

@@ -90,9 +90,10 @@ async def test_a_series_or_everything_can_be_deleted(anywhere):
     with anywhere.needing(SERIES_DELETES):
         assert await model.find_readings(model.sensor_id == 1).delete() == 2
         assert await model.find_readings().to_list() == [reading(0, sensor=2)]
-        await model.delete_all()
-        assert await model.find_readings().count() == 0
-        assert (await model.record(reading(0))).inserted == 1
+    await model.delete_all()
+    assert await model.find_readings().count() == 0
+    assert (await model.record(reading(0))).inserted == 1
+    assert await model.find_readings().to_list() == [reading(0)]
 
 
 async def test_every_spelling_of_a_reading_is_the_same_reading(anywhere):
@@ -107,6 +108,7 @@ async def test_every_spelling_of_a_reading_is_the_same_reading(anywhere):
         instant.astimezone(ZoneInfo("Asia/Kathmandu")),
         pd.Timestamp("2024-06-01T10:00:00.123456789Z"),
         np.datetime64("2024-06-01T10:00:00.123456789"),
+        type("Subclass", (datetime,), {})(2024, 6, 1, 10, 0, 0, 123000, UTC),
     ]
     values = [
         {"temperature": "20", "sensor_id": "1"},
@@ -137,6 +139,7 @@ async def test_numpy_values_keep_every_digit(anywhere):
         ({"temperature": 1e308}, "temperature"),
         ({"humidity": 2**63}, "humidity"),
         ({"sensor_id": {"$ne": 0}}, "sensor_id"),
+        ({"timestamp": "20240330"}, "timestamp"),
         ({"timestamp": pd.NaT}, "timestamp"),
         ({"timestamp": datetime.min}, "timestamp"),
         ({"timestamp": datetime.max.replace(tzinfo=timezone(-timedelta(hours=5)))}, "timestamp"),

@@ -223,6 +223,8 @@ async def test_a_bad_summary_names_its_cause(anywhere):
         ({"every": "7m"}, "'7m' is not a window"),
         ({"tz": "Mars/Olympus"}, "not a known time zone"),
         ({"by": "room"}, "'room' is not a field"),
+        ({"by": 3}, "by takes"),
+        ({"fields": [computed.min("humidity")]}, "fields takes a dict"),
         ({"by": "timestamp"}, "cannot group by"),
         ({"every": "1h", "fill": "zero"}, "fill='zero' is not known"),
         ({"fill": "null"}, "fill needs windows"),

@@ -1,6 +1,8 @@
 import subprocess
 import sys
 
+import pytest
+
 from tests.system.test_docs import ROOT, run
 
 WEATHER = """\
@@ -19,8 +21,11 @@ def test_the_quickstart_runs_from_outside_the_checkout(uri, tmp_path):
     assert output.partition("25 degrees or more, per 30 minutes:")[2].count(" readings") == 6
 
 
-def test_a_weather_file_is_imported(uri, tmp_path):
-    (tmp_path / "weather.csv").write_text(WEATHER)
+@pytest.mark.parametrize(
+    "text", [WEATHER, WEATHER.replace(",", ";").upper()], ids=["plain", "resaved"]
+)
+def test_a_weather_file_is_imported(uri, tmp_path, text):
+    (tmp_path / "weather.csv").write_text(text)
     assert run(uri, tmp_path, ROOT / "examples" / "weather_csv.py", "weather.csv").splitlines() == [
         "4 readings in 3 hourly buckets",
         "Sum of temperatures: 89.5",
@@ -31,12 +36,13 @@ def test_a_weather_file_is_imported(uri, tmp_path):
 
 
 def test_a_weather_file_in_another_form_is_explained(tmp_path):
-    (tmp_path / "weather.csv").write_text(WEATHER.replace(",", ";"))
+    (tmp_path / "weather.csv").write_text(WEATHER.replace("Datum", "Date"))
     command = [sys.executable, ROOT / "examples" / "weather_csv.py", tmp_path / "weather.csv"]
     done = subprocess.run(command, capture_output=True, text=True)
-    assert (done.returncode, "separated by commas" in done.stderr) == (1, True)
+    assert (done.returncode, "columns ['datum']" in done.stderr) == (1, True)
 
 
+@pytest.mark.slow
 def test_the_benchmark_runs_and_its_contenders_agree(own_server):
     output = run(own_server("8.0"), ROOT, "-m", "benchmarks", "--scale", "0.002")
     assert output.count("\n### ") == 7

@@ -159,6 +159,14 @@ async def test_an_unknown_format_version_stops_start_up(site):
         await site.model()
 
 
+async def test_a_second_start_up_does_not_interrupt_writers(site):
+    model = await site.model()
+    starting, count = asyncio.create_task(site.start(model)), 0
+    while not starting.done():
+        count += (await model.record(reading(count))).inserted
+    assert await model.find_readings().count() == count > 0
+
+
 async def test_auto_follows_the_collection_and_then_the_declaration(site):
     async def storage(name, **options):
         return (await (await site.model(name=name, **options)).stats()).storage

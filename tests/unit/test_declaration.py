@@ -152,6 +152,44 @@ def test_counting_a_condition_points_to_sum():
         define(values={"hot": computed.count(staticmethod(hot))})
 
 
+def test_a_function_takes_the_reading_alone():
+    def hot(self, reading) -> int:
+        return 1
+
+    with pytest.raises(BucketError, match=r"Model\.hot: .*no self"):
+        define(values={"hot": computed.sum(hot)})
+
+
+def test_a_child_that_inherits_its_options_is_checked_too():
+    with pytest.raises(BucketError, match=r"Child\.x: 'nope' is not a field"):
+
+        class Child(define()):
+            x: float = computed.sum("nope")
+
+
+def test_an_alias_generator_belongs_on_the_reading():
+    with pytest.raises(BucketError, match="alias_generator"):
+        define(values={"model_config": {"alias_generator": str.upper}})
+
+
+@pytest.mark.filterwarnings("ignore:Field name .* shadows an attribute")
+def test_computed_fields_can_come_from_mixins():
+    class Totals(BaseModel):
+        total: float = computed.sum("temperature")
+
+    class Alarms:
+        @computed.sum
+        @staticmethod
+        def hot(reading) -> int:
+            return 1
+
+    @bucketed("1h")
+    class Model(Totals, Alarms, BucketDocument[Reading]):
+        sensor_id: int
+
+    assert {"total", "hot"} <= Model.Summary.model_fields.keys()
+
+
 def test_two_document_bases_are_refused():
     class Other(Document):
         pass
