@@ -17,9 +17,9 @@ from beanie_bucket import statistics
 from beanie_bucket.aggregates import Aggregate, Component, Source, columns
 from beanie_bucket.errors import ArgumentError
 from beanie_bucket.fields import Field
-from beanie_bucket.filters import Selection
 from beanie_bucket.instants import EARLIEST
 from beanie_bucket.periods import Period
+from beanie_bucket.selection import Selection
 from beanie_bucket.spec import Key, Spec, sources_of
 from beanie_bucket.statistics import Cell
 from beanie_bucket.values import Doc, from_stored, order_all

@@ -8,9 +8,9 @@ from pydantic.fields import FieldInfo
 
 from beanie_bucket.codec import Codec
 from beanie_bucket.fields import SCALARS, Kind, Type, find_field, stored_fields, stored_name
-from beanie_bucket.filters import COMPARISONS, LOGICAL, MEMBERSHIPS
 from beanie_bucket.instants import TICK
 from beanie_bucket.periods import Grid
+from beanie_bucket.selection import COMPARISONS, LOGICAL, MEMBERSHIPS
 from beanie_bucket.spec import META, Spec
 from beanie_bucket.values import Doc
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from beanie_bucket.aggregates import Component
 from beanie_bucket.commands.expressions import in_bucket
-from beanie_bucket.filters import Selection, all_of, is_on_key, relocate, time_bounds
 from beanie_bucket.instants import TICK
+from beanie_bucket.selection import Selection, all_of, is_on_key, relocate, time_bounds
 from beanie_bucket.spec import Spec
 from beanie_bucket.values import Doc
 

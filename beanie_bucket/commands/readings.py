@@ -12,8 +12,8 @@ from beanie_bucket.commands.expressions import (
     with_defaults,
 )
 from beanie_bucket.commands.prefilter import is_edge, prefilter
-from beanie_bucket.filters import LOGICAL, Selection, all_of, paths_in, relocate
 from beanie_bucket.instants import TICK
+from beanie_bucket.selection import LOGICAL, Selection, all_of, paths_in, relocate
 from beanie_bucket.spec import META, Spec
 from beanie_bucket.values import Doc
 

@@ -13,8 +13,9 @@ from beanie_bucket.commands import writes
 from beanie_bucket.commands.prefilter import NOT_EMPTIED
 from beanie_bucket.declaration import STORED_NAMES
 from beanie_bucket.errors import ArgumentError, UnsupportedError
-from beanie_bucket.filters import COMPARISONS, LOGICAL, all_of, encoded
+from beanie_bucket.filters import encoded
 from beanie_bucket.instants import to_instant
+from beanie_bucket.selection import COMPARISONS, LOGICAL, all_of
 from beanie_bucket.spec import Spec
 from beanie_bucket.stores.base import Store
 from beanie_bucket.values import Doc, dig, from_stored, revive

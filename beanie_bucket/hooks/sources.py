@@ -6,9 +6,9 @@ from typing import Any
 from beanie import Document
 from beanie.exceptions import CollectionWasNotInitialized
 
-from beanie_bucket.batch import cleaned
 from beanie_bucket.errors import ArgumentError
 from beanie_bucket.hooks.base import HookedDocument
+from beanie_bucket.ingest.cleaning import cleaned
 from beanie_bucket.ingest.copying import Copied, read_collection
 from beanie_bucket.query.readings import ReadingQuery
 from beanie_bucket.stores.base import Store

@@ -8,9 +8,10 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
-from beanie_bucket.batch import Batch, Validator
+from beanie_bucket.batch import Batch, Delivery
 from beanie_bucket.duplicates import tally
 from beanie_bucket.errors import BucketError, UnavailableError
+from beanie_bucket.ingest.validator import Validator
 from beanie_bucket.results import RecordResult
 from beanie_bucket.spec import Policy
 from beanie_bucket.stores.base import Store
@@ -61,9 +62,9 @@ class Committer:
             if session is None:
                 outcome = await self._enqueue(batch, policy)
             else:
-                outcomes = bytearray(1)
-                await self.store.record(batch, policy, outcomes, session)
-                outcome = outcomes[0]
+                delivery = Delivery(batch, policy, session)
+                await self.store.record(delivery)
+                outcome = delivery.outcomes[0]
         except BucketError as shared:
             error = copy.copy(shared)  # one failed write can be many callers' error
             if isinstance(error, UnavailableError):
@@ -103,13 +104,13 @@ class Committer:
                     caller.cancel()
 
     async def _write(self, turn: _Turn) -> None:
-        outcomes = bytearray(len(turn.callers))
+        delivery = Delivery(turn.batch, turn.policy, None)
         failure: Exception = UnavailableError("The write ended without a result.")
         try:
-            await self.store.record(turn.batch, turn.policy, outcomes, None)
+            await self.store.record(delivery)
         except Exception as error:
             failure = error
-        for caller, outcome in zip(turn.callers, outcomes):
+        for caller, outcome in zip(turn.callers, delivery.outcomes):
             if caller.done():
                 continue
             if outcome:

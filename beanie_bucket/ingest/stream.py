@@ -9,11 +9,12 @@ from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import Any, Literal
 
-from beanie_bucket.batch import Batch, Validator
+from beanie_bucket.batch import Batch, Delivery
 from beanie_bucket.duplicates import tally
 from beanie_bucket.errors import BucketError, InvalidReadingError, UnavailableError
 from beanie_bucket.ingest.commit import log_conflicts, resend_advice
 from beanie_bucket.ingest.sources import Feed
+from beanie_bucket.ingest.validator import Validator
 from beanie_bucket.results import RecordResult
 from beanie_bucket.spec import Policy
 from beanie_bucket.stores.base import Store
@@ -26,6 +27,7 @@ GRACE = 5.0
 """Seconds for which a cancelled call goes on storing the readings that it has already taken."""
 
 MOST_HELD = 1_000_000
+"""Readings of a list or frame that are kept ready while the rest are being checked."""
 
 _SLICE = 1_000  # readings validated between two turns of the event loop
 _MOST_BYTES = 32 * 2**20
@@ -180,9 +182,9 @@ class Import:
 
     def _start(self) -> None:
         load = self._queue[0]
-        load.outcomes = bytearray(len(load.rows))
-        write = self.store.record(load.batch, self.policy, load.outcomes, self.session)
-        self._task = asyncio.create_task(write)
+        delivery = Delivery(load.batch, self.policy, self.session)
+        load.outcomes = delivery.outcomes
+        self._task = asyncio.create_task(self.store.record(delivery))
 
     def _failed(self) -> bool:
         assert self._task is not None
@@ -213,7 +215,7 @@ class Import:
         if self._task:
             self._task.cancel()
             await asyncio.wait([self._task])
-            self._failed()
+            self._failed()  # reads its error, which asyncio would otherwise log
             self._task = None
             self._count(self._queue[0])
 

@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 
 from beanie_bucket import filters
 from beanie_bucket.errors import ArgumentError, check_count
-from beanie_bucket.filters import Selection
 from beanie_bucket.instants import TICK
 from beanie_bucket.partials import Chunks
 from beanie_bucket.query import frames
@@ -17,6 +16,7 @@ from beanie_bucket.query.fill import Fill
 from beanie_bucket.query.paging import Pager
 from beanie_bucket.query.summaries import SummaryQuery, Target
 from beanie_bucket.results import Page
+from beanie_bucket.selection import Selection
 from beanie_bucket.stores.base import Order, Store
 from beanie_bucket.stores.driver import Session
 from beanie_bucket.values import Doc, order_all, revive

@@ -16,7 +16,7 @@ from beanie_bucket.aggregates import READINGS, Aggregate, Computed, Source, bind
 from beanie_bucket.codec import UNSTEADY
 from beanie_bucket.errors import ArgumentError, check_choice
 from beanie_bucket.fields import SCALARS, Field, Kind, Type
-from beanie_bucket.filters import Selection, field_of
+from beanie_bucket.filters import field_of
 from beanie_bucket.instants import TICK, aware
 from beanie_bucket.partials import Grouping, Partial, Stream, by_window, folded, merged
 from beanie_bucket.periods import Period
@@ -25,6 +25,7 @@ from beanie_bucket.query import frames
 from beanie_bucket.query.base import FrameQuery
 from beanie_bucket.query.fill import Fill, Row
 from beanie_bucket.query.rows import Summary, row_model
+from beanie_bucket.selection import Selection
 from beanie_bucket.spec import Declared, Key, Spec
 from beanie_bucket.stores.base import CHUNK, Store
 from beanie_bucket.stores.driver import Session

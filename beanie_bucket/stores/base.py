@@ -12,16 +12,16 @@ from typing import ClassVar, Literal
 from pymongo import IndexModel
 
 from beanie_bucket import instants
-from beanie_bucket.batch import Batch
+from beanie_bucket.batch import Delivery
 from beanie_bucket.commands import groups
 from beanie_bucket.commands.readings import Readings, flatten
 from beanie_bucket.duplicates import EXPIRED
 from beanie_bucket.errors import UnsupportedError
-from beanie_bucket.filters import NOTHING, Selection
 from beanie_bucket.partials import Chunks, Grouping, Stream, folded, with_fallback
 from beanie_bucket.periods import Grid
 from beanie_bucket.results import Problem, Stats
-from beanie_bucket.spec import Policy, Spec
+from beanie_bucket.selection import NOTHING, Selection
+from beanie_bucket.spec import Spec
 from beanie_bucket.stores.driver import Driver, Session
 from beanie_bucket.values import Doc
 
@@ -77,14 +77,7 @@ class Store(ABC):
     def check_writable(self) -> None: ...
 
     @abstractmethod
-    async def write(
-        self,
-        batch: Batch,
-        indexes: Sequence[int],
-        policy: Policy,
-        outcomes: bytearray,
-        session: Session,
-    ) -> None: ...
+    async def write(self, delivery: Delivery, indexes: Sequence[int]) -> None: ...
 
     @abstractmethod
     def scan(
@@ -158,15 +151,16 @@ class Store(ABC):
         await self.inspect()
         return selection.within(self.cutoff(), None)
 
-    async def record(
-        self, batch: Batch, policy: Policy, outcomes: bytearray, session: Session
-    ) -> None:
-        """Store a batch. Each outcome is set as soon as it is certain, even if this then raises."""
+    def check_acknowledged(self) -> None:
         if self._unacknowledged:
             raise UnsupportedError(
                 "With the write concern w=0 a refused write cannot be noticed, and readings would "
                 "be lost in silence. Use w=1 or w='majority'."
             )
+
+    async def record(self, delivery: Delivery) -> None:
+        self.check_acknowledged()
+        batch, outcomes = delivery.batch, delivery.outcomes
         cutoff = self.cutoff()
         # Before a reading is dropped as expired, make sure that the expiry is still in force.
         if time.monotonic() > self._trusted_until or (cutoff and min(batch.times) < cutoff):
@@ -179,7 +173,7 @@ class Store(ABC):
             outcomes[:] = bytes(EXPIRED * (instant < cutoff) for instant in batch.times)
             live = [index for index in live if not outcomes[index]]
         if live:
-            await self.write(batch, live, policy, outcomes, session)
+            await self.write(delivery, live)
 
     def aggregate(
         self,

@@ -7,8 +7,8 @@ from typing import Any
 from bson import MinKey
 
 from beanie_bucket.commands import prefilter, readings
-from beanie_bucket.filters import Selection, all_of
 from beanie_bucket.partials import Chunks
+from beanie_bucket.selection import Selection, all_of
 from beanie_bucket.spec import Key, Spec, picker
 from beanie_bucket.stores.base import CHUNK, Order, Store, each
 from beanie_bucket.stores.driver import Session

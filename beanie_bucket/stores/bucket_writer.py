@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 
-from beanie_bucket.batch import Batch
+from beanie_bucket.batch import Batch, Delivery
 from beanie_bucket.commands.merge import Plan, may_hold, plan_merge
 from beanie_bucket.commands.writes import SEALED, Appender, Group, group_by_window
 from beanie_bucket.duplicates import DUPLICATE, resolve
@@ -52,16 +52,9 @@ class BucketWriter:
         self._replaying = False
         self._filled: dict[Key, tuple[datetime, int]] = {}
 
-    async def write(
-        self,
-        batch: Batch,
-        indexes: Sequence[int],
-        policy: Policy,
-        outcomes: bytearray,
-        session: Session,
-        hint: str | None,
-    ) -> None:
-        job = _Job(batch, policy, outcomes, session, hint)
+    async def write(self, delivery: Delivery, indexes: Sequence[int], hint: str | None) -> None:
+        batch, outcomes, session = delivery.batch, delivery.outcomes, delivery.session
+        job = _Job(batch, delivery.policy, outcomes, session, hint)
         groups = group_by_window(self._spec, batch, indexes)
         # A failed guard would abort a transaction, and during a replay it only wastes time.
         if self._appends and not self._replaying and not in_transaction(session):

@@ -6,16 +6,16 @@ from datetime import datetime, timedelta
 
 from pymongo import IndexModel
 
-from beanie_bucket.batch import Batch
+from beanie_bucket.batch import Delivery
 from beanie_bucket.commands import indexes, prefilter, readings
 from beanie_bucket.commands.expressions import cell_of
 from beanie_bucket.errors import BucketError, StorageError
-from beanie_bucket.filters import NOTHING, Selection
 from beanie_bucket.instants import EARLIEST, LATEST
 from beanie_bucket.partials import Chunks, Grouping, Stream
 from beanie_bucket.periods import Grid
 from beanie_bucket.results import Problem
-from beanie_bucket.spec import Policy, Spec
+from beanie_bucket.selection import NOTHING, Selection
+from beanie_bucket.spec import Spec
 from beanie_bucket.stores import bucket_reader
 from beanie_bucket.stores.base import Order, Server, Store
 from beanie_bucket.stores.bucket_editor import BucketEditor
@@ -105,16 +105,9 @@ class BucketStore(Store):
             return False
         return True
 
-    async def write(
-        self,
-        batch: Batch,
-        indexes: Sequence[int],
-        policy: Policy,
-        outcomes: bytearray,
-        session: Session,
-    ) -> None:
+    async def write(self, delivery: Delivery, indexes: Sequence[int]) -> None:
         self.check_writable()
-        await self.writer.write(batch, indexes, policy, outcomes, session, self._unique_index)
+        await self.writer.write(delivery, indexes, self._unique_index)
 
     def scan(
         self, selection: Selection, order: Order, session: Session, limit: int | None = None
@@ -200,6 +193,8 @@ class BucketStore(Store):
         return whole, selection.in_buckets({"$or": cuts}) if cuts else None
 
     async def delete(self, selection: Selection, session: Session) -> int:
+        self.check_acknowledged()
+
         async def find(buckets: list[Doc]) -> list[set[int] | None]:
             return await self.places(selection, buckets, session)
 
@@ -236,8 +231,10 @@ class BucketStore(Store):
         return await self.editor.verify()
 
     async def rebuild(self) -> int:
+        self.check_acknowledged()
         return await self.editor.rebuild()
 
     async def refresh_rollups(self) -> int:
+        self.check_acknowledged()
         await self.inspect()
         return await self.rollups.refresh(self.cutoff()) if self.spec.rollups else 0

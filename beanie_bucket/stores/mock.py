@@ -17,9 +17,9 @@ from pymongo.errors import DuplicateKeyError
 from beanie_bucket.commands import prefilter, readings, writes
 from beanie_bucket.errors import BucketError, UnsupportedError
 from beanie_bucket.fields import Kind, Type, stored_fields, stored_name
-from beanie_bucket.filters import Selection, all_of, paths_in
 from beanie_bucket.partials import Chunks, Grouping, Stream, folded
 from beanie_bucket.results import Stats
+from beanie_bucket.selection import Selection, all_of, paths_in
 from beanie_bucket.spec import Key, Spec
 from beanie_bucket.stores.base import Order, Server
 from beanie_bucket.stores.bucket_editor import BucketEditor

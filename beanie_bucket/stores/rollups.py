@@ -15,10 +15,10 @@ from pymongo import ReturnDocument
 from beanie_bucket.commands import indexes, prefilter, writes
 from beanie_bucket.commands.expressions import cell_of
 from beanie_bucket.commands.writes import Write
-from beanie_bucket.filters import Selection, all_of
 from beanie_bucket.instants import EARLIEST, LATEST
 from beanie_bucket.partials import Grouping, Partial, StartOver, Stream, by_window, with_fallback
 from beanie_bucket.periods import Grid, Period, Window
+from beanie_bucket.selection import Selection, all_of
 from beanie_bucket.spec import Key, Spec
 from beanie_bucket.stores.components import of_components
 from beanie_bucket.stores.driver import DUPLICATE_KEY, Driver, Session, raise_first

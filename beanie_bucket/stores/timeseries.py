@@ -1,37 +1,30 @@
 """The store that keeps flat readings in a native time-series collection."""
 
-import asyncio
-import itertools
 import math
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 from datetime import datetime, timedelta
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from pymongo import IndexModel
 from pymongo.results import DeleteResult
 
-from beanie_bucket.batch import Batch
+from beanie_bucket.batch import Delivery
 from beanie_bucket.commands import indexes, readings
-from beanie_bucket.duplicates import resolve
 from beanie_bucket.errors import BucketError, StorageError, UnavailableError, UnsupportedError
-from beanie_bucket.filters import Selection, all_of
 from beanie_bucket.instants import TICK
 from beanie_bucket.partials import Chunks
-from beanie_bucket.spec import META, Key, Policy, Spec
-from beanie_bucket.stores.arrival import Arrivals
+from beanie_bucket.selection import Selection, all_of
+from beanie_bucket.spec import META, Key, Spec
 from beanie_bucket.stores.base import CHUNK, Order, Server, Store
-from beanie_bucket.stores.driver import Driver, Session, in_transaction, raise_first
+from beanie_bucket.stores.driver import Driver, Session, in_transaction
+from beanie_bucket.stores.timeseries_writer import TimeSeriesWriter
 from beanie_bucket.values import Doc, order_all
 
 # Servers before 6.0 keep a time in 32 bits of a bucket's id, and silently miss readings outside it.
 _SAFE_START, _SAFE_END = datetime(1970, 1, 1), datetime(2038, 1, 19)
 _SERIES_AT_ONCE = 200
-_TIMES_AT_ONCE = 50_000
-_ARRIVALS = Arrivals()
 
 
 def creation_options(spec: Spec) -> Doc:
@@ -62,7 +55,7 @@ class TimeSeriesStore(Store):
         super().__init__(spec, driver, server)
         self._exists = False
         self._narrow_dates = server.version < (6,)
-        self._turns: WeakKeyDictionary[Any, asyncio.Lock] = WeakKeyDictionary()
+        self._writer = TimeSeriesWriter(spec, self.primary)
 
     async def inspect(self) -> None:
         described = await self.primary.describe() or {}
@@ -90,79 +83,17 @@ class TimeSeriesStore(Store):
         await self.primary.command({"collMod": self.driver.name, "expireAfterSeconds": seconds})
         await self.inspect()
 
-    async def write(
-        self,
-        batch: Batch,
-        indexes: Sequence[int],
-        policy: Policy,
-        outcomes: bytearray,
-        session: Session,
-    ) -> None:
-        if policy == "keep_last":
+    async def write(self, delivery: Delivery, indexes: Sequence[int]) -> None:
+        if delivery.policy == "keep_last":
             raise _lacking("change a stored reading, as on_duplicate='keep_last' does")
-        if in_transaction(session):
+        if in_transaction(delivery.session):
             raise _lacking("be written in a transaction")
-        times, series = batch.times, defaultdict(list)
-        refused = None
-        for index in sorted(indexes, key=times.__getitem__):
-            if self._narrow_dates and not _SAFE_START <= times[index] < _SAFE_END:
-                refused = times[index]
-            else:
-                series[batch.keys[index]].append(index)
-        # There is no unique index, so the look-up and the insert take turns within this process.
-        async with self._turns.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
-            if series:
-                await self._insert(batch, series, policy, outcomes, session)
-        if refused:
-            raise _lacking(f"hold a reading dated {refused} before MongoDB 6.0, only 1970 to 2037")
-
-    async def _insert(
-        self,
-        batch: Batch,
-        series: dict[Key, list[int]],
-        policy: Policy,
-        outcomes: bytearray,
-        session: Session,
-    ) -> None:
-        spec = self.spec
-        stored = await self._stored(batch, series, session)
-        ids = _ARRIVALS.take(len(batch))
-        documents, resolutions = [], []
-        for key, members in series.items():
-            resolution = resolve(spec, policy, key, batch, members, stored.get(key, ()))
-            meta = {META: dict(sorted(spec.bucket_key(key).items()))} if key else {}
-            documents += [
-                {"_id": ids[i], **meta, **batch.measurements[i]} for i in resolution.additions
-            ]
-            resolutions.append(resolution)
-        errors = await self.primary.insert(documents, session)
-        places = itertools.count()
-        for resolution in resolutions:
-            written = [index for index in resolution.additions if next(places) not in errors]
-            for index, outcome in (resolution.settled | resolution.outcomes(written)).items():
-                outcomes[index] = outcome
-        raise_first(errors.values())
-
-    async def _stored(
-        self, batch: Batch, series: dict[Key, list[int]], session: Session
-    ) -> dict[Key, list[Doc]]:
-        """The measurements that these series already have at the batch's times."""
-        spec = self.spec
-        times = sorted({batch.times[index] for members in series.values() for index in members})
-        keys = [
-            {path: {"$in": list({key[place] for key in series})}}
-            for place, path in enumerate(spec.key_paths)
-        ]
-        stored = defaultdict(list)
-        for first in range(0, len(times), _TIMES_AT_ONCE):
-            some = times[first : first + _TIMES_AT_ONCE]
-            near = Selection(tuple(keys), start=some[0], end=some[-1] + TICK)
-            match = all_of([readings.native_filter(spec, near), {spec.time: {"$in": some}}])
-            for found in await self.primary.rows(
-                [{"$match": match}, {"$project": {"_id": 0}}], session
-            ):
-                stored[spec.key_of_bucket(found.pop(META, {}))].append(found)
-        return stored
+        times, safe = delivery.batch.times, indexes
+        if self._narrow_dates:
+            safe = [index for index in indexes if _SAFE_START <= times[index] < _SAFE_END]
+        await self._writer.write(delivery, safe)
+        if len(safe) < len(indexes):
+            raise _lacking("hold a reading dated outside 1970 to 2037 before MongoDB 6.0")
 
     def readings(self, selection: Selection, *, ordered: bool = True) -> readings.Readings:
         return readings.from_native(self.spec, self._safe(selection))
@@ -271,6 +202,7 @@ class TimeSeriesStore(Store):
         return (rows[0]["first"], rows[0]["last"] + TICK) if rows else None
 
     async def delete(self, selection: Selection, session: Session) -> int:
+        self.check_acknowledged()
         if in_transaction(session):
             raise _lacking("be written in a transaction")
         if self.server.version < (7,):

@@ -86,11 +86,14 @@ async def test_with_skip_indexes_a_write_needs_the_unique_index_to_exist(site):
     assert (await model.record(reading(0))).inserted == 1
 
 
-async def test_unacknowledged_writes_are_refused(site):
+@pytest.mark.parametrize("storage", ["buckets", "timeseries"])
+async def test_unacknowledged_writes_are_refused(site, storage):
     site.database = site.database.with_options(write_concern=WriteConcern(w=0))
-    model = await site.start(declare(), skip_indexes=True)
+    model = await site.model(storage=storage)
     with pytest.raises(BucketError, match="w=0"):
         await model.record(reading(0))
+    with pytest.raises(BucketError, match="w=0"):
+        await model.find_readings().delete()
 
 
 @pytest.mark.filterwarnings("ignore:Field name .* shadows an attribute")

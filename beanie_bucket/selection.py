@@ -1,0 +1,117 @@
+"""Which readings a query is about, as checked filters.
+
+A checked filter is a MongoDB filter over flat documents. It has stored names and stored values,
+one field or logical operator in each dict, and an explicit operator in each condition.
+"""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from datetime import datetime
+from typing import Any
+
+from beanie_bucket.errors import ArgumentError
+from beanie_bucket.instants import (
+    EARLIEST,
+    LATEST,
+    TICK,
+)
+from beanie_bucket.spec import Key, Spec
+from beanie_bucket.values import Doc
+
+LOGICAL = ("$and", "$or", "$nor")
+COMPARISONS = ("$eq", "$ne", "$gt", "$gte", "$lt", "$lte")
+MEMBERSHIPS = ("$in", "$nin")
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Which readings a query is about: those in `[start, end)` that pass every filter."""
+
+    series: tuple[Doc, ...] = ()
+    """Filters on the key alone."""
+    values: tuple[Doc, ...] = ()
+    """Filters that have to look at each reading."""
+    start: datetime | None = None
+    end: datetime | None = None
+    buckets: tuple[Doc, ...] = ()
+    """Filters on bucket documents, which a store adds to divide its work."""
+
+    @property
+    def is_empty(self) -> bool:
+        return self.start is not None and self.end is not None and self.start >= self.end
+
+    def within(self, start: datetime | None, end: datetime | None) -> "Selection":
+        return replace(
+            self,
+            start=max(filter(None, (start, self.start)), default=None),
+            end=min(filter(None, (end, self.end)), default=None),
+        )
+
+    def of_series(self, spec: Spec, key: Key) -> "Selection":
+        """Only this series, which is known to be among those selected."""
+        return replace(self, series=tuple({p: {"$eq": v}} for p, v in spec.flat_key(key).items()))
+
+    def in_buckets(self, condition: Doc) -> "Selection":
+        return replace(self, buckets=(*self.buckets, condition))
+
+
+NOTHING = Selection(start=LATEST, end=EARLIEST)
+
+
+def time_bounds(spec: Spec, clause: Doc) -> tuple[datetime | None, datetime | None] | None:
+    """The range that a clause means, if it is no more than a range."""
+    match list(clause.get(spec.time, {}).items()):
+        case [("$gte", datetime() as instant)]:
+            return instant, None
+        case [("$gt", datetime() as instant)]:
+            return instant + TICK, None
+        case [("$lt", datetime() as instant)]:
+            return None, instant
+        case [("$lte", datetime() as instant)]:
+            return None, instant + TICK
+        case [("$eq", datetime() as instant)]:
+            return instant, instant + TICK
+    return None
+
+
+def is_on_key(spec: Spec, clause: Doc) -> bool:
+    return set(paths_in(clause)) <= set(spec.key_paths)
+
+
+def paths_in(clause: Doc) -> list[str]:
+    paths: list[str] = []
+
+    def note(path: str) -> str:
+        paths.append(path)
+        return path
+
+    relocate(clause, note)
+    return paths
+
+
+def relocate(clause: Doc, locate: Callable[[str], str]) -> Doc:
+    """The same filter, for documents that keep each field at `locate(path)`."""
+    ((name, condition),) = clause.items()
+    if name in LOGICAL:
+        return {name: [relocate(inner, locate) for inner in condition]}
+    if name == "$expr":
+        return {name: _relocate_expression(condition, locate)}
+    return {locate(name): condition}
+
+
+def all_of(clauses: list[Doc]) -> Doc:
+    clauses = [clause for clause in clauses if clause]
+    return {"$and": clauses} if len(clauses) > 1 else clauses[0] if clauses else {}
+
+
+def _relocate_expression(expression: Any, locate: Callable[[str], str]) -> Any:
+    if isinstance(expression, list):
+        return [_relocate_expression(item, locate) for item in expression]
+    if isinstance(expression, dict) and "$literal" not in expression:
+        return {name: _relocate_expression(item, locate) for name, item in expression.items()}
+    if isinstance(expression, str) and expression.startswith(("$$ROOT", "$$CURRENT")):
+        raise ArgumentError(f"A filter cannot use {expression}. Name the field, as in '$field'.")
+    if isinstance(expression, str) and re.match(r"\$[^$]", expression):
+        return "$" + locate(expression[1:])
+    return expression
