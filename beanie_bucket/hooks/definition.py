@@ -34,8 +34,10 @@ def prepare_fields(cls: type[BaseModel], base: type[BaseModel]) -> dict[str, Com
                 annotations[name] = _annotation(f"{cls.__name__}.{name}", value)
             computed[name] = value
             setattr(cls, name, Field())
+    # Beanie 1.30 lacks the last four, but a model has to survive the upgrade.
+    taken = {*base.model_fields, *dir(base), "sum", "avg", "min", "max"}
     for name in annotations:
-        if not name.startswith("_") and (name in base.model_fields or name in dir(base)):
+        if name in taken and not name.startswith("_"):
             raise DeclarationError(
                 f"{cls.__name__}.{name} would hide BucketDocument.{name}. Give it another name, "
                 f"such as {name}_value."

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 from contextlib import suppress
 
+import pymongo
 import pytest
 
 from beanie_bucket import BucketError, RecordResult
@@ -233,4 +234,6 @@ async def test_when_the_server_is_away_the_error_says_what_to_send_again():
             with pytest.raises(BucketError, match="did not answer"):
                 await model.find_readings().count()
             server.restart()
+            with pymongo.timeout(60):  # until the driver, too, has found the server again
+                await site.database.command("ping")
             assert await model.record_many(sent) == RecordResult(inserted=6, duplicates=4)

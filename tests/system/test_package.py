@@ -21,7 +21,7 @@ def test_an_install_outside_the_checkout_runs_the_quickstart(tmp_path, source):
     def call(*command):
         return subprocess.run(command, cwd=tmp_path, check=True, stdout=subprocess.PIPE).stdout
 
-    location = f"git+{ROOT.as_uri()}"
+    location = f"git+file://localhost{ROOT}"
     if source == "wheel":
         call(sys.executable, "-m", "uv", "build", "--quiet", "--out-dir", tmp_path, ROOT)
         location = next(tmp_path.glob("*.whl")).as_uri()
