@@ -13,7 +13,7 @@ from operator import itemgetter
 
 from beanie_bucket.batch import Batch
 from beanie_bucket.commands import writes
-from beanie_bucket.commands.writes import OPEN, PART_BYTES, SEALED, Group, Write
+from beanie_bucket.commands.writes import OPEN, PART_BYTES, SEALED, Appender, Group, Write
 from beanie_bucket.duplicates import Resolution, resolve
 from beanie_bucket.spec import Policy, Spec
 from beanie_bucket.values import Doc, stored_size
@@ -26,6 +26,8 @@ class Step:
     """The outcomes of the readings that need nothing more after this write."""
     begins: dict[int, int] = field(default_factory=dict)
     """Those of corrections that it stores, and whose old value a later step removes."""
+    tentative: bool = False
+    """If the server refuses it, as it does a sum past 64 bits, a full rewrite may still work."""
 
 
 @dataclass(slots=True)
@@ -35,6 +37,18 @@ class Plan:
     steps: list[Step]
     complete: bool = True
     """If not, the window has to be read again after the steps."""
+
+
+def needed_readings(spec: Spec, earliest: datetime | None) -> Doc:
+    """The expression for `measurements` in a merge's first read: null where it can do without.
+
+    Given the `earliest` new reading, that includes the parts that only have to be topped up.
+    """
+    spared: list[Doc] = [{"$eq": ["$_bucket.state", SEALED]}]
+    if earliest:
+        own = {"$eq": ["$_bucket.fingerprint", spec.fingerprint]}
+        spared.append({"$and": [own, {"$lt": ["$_bucket.high", earliest]}]})
+    return {"$cond": [{"$or": spared}, None, "$measurements"]}
 
 
 def may_hold(part: Doc, times: Sequence[datetime]) -> bool:
@@ -47,16 +61,15 @@ def may_hold(part: Doc, times: Sequence[datetime]) -> bool:
 
 
 def plan_merge(spec: Spec, policy: Policy, batch: Batch, group: Group, parts: list[Doc]) -> Plan:
-    """`parts` are the window's, in order. A sealed one has its readings only if `may_hold`."""
+    """`parts` are the window's, in order, with the `needed_readings` and any that `may_hold`."""
     for part in parts:
         writes.check_own(spec, part)
     for part in parts[:-1]:
         if part["_bucket"]["state"] != SEALED:
             # A stale read, in which case this write fails; or a part 0 that was made again
             # after expiry or delete_all() had removed it from under the others.
-            write, _ = writes.rewrite(spec, part, part["measurements"], seal=True)
-            return Plan({}, [Step(write)], complete=False)
-    stored = [measurement for part in parts for measurement in part["measurements"]]
+            return Plan({}, [Step(writes.seal(spec, part))], complete=False)
+    stored = [measurement for part in parts for measurement in part["measurements"] or ()]
     resolution = resolve(spec, policy, group.key, batch, group.indexes, stored)
     return Plan(resolution.settled, _Planner(spec, batch, group, parts, resolution).steps())
 
@@ -72,7 +85,8 @@ class _Planner:
     def steps(self) -> list[Step]:
         spec, parts, additions = self._spec, self._parts, self._resolution.additions
         if additions and parts and parts[-1]["_bucket"]["state"] != SEALED:
-            additions = self._fill_open_part(additions)
+            unread = parts[-1]["measurements"] is None
+            additions = self._top_up(additions) if unread else self._fill_open_part(additions)
         number = parts[-1]["part"] + 1 if parts else 0
         high = parts[-1]["_bucket"]["high"] if parts else datetime.min
         while additions:
@@ -86,8 +100,20 @@ class _Planner:
         self._remove_replaced()
         return self._steps
 
+    def _top_up(self, additions: list[int]) -> list[int]:
+        """Append what fits, seal the part if more is to come, and return the rest."""
+        spec, part = self._spec, self._parts[-1]
+        count = self._room(additions, part["transaction_count"], part["_bucket"]["bytes"])
+        taken, rest = additions[:count], additions[count:]
+        if taken:
+            write = Appender(spec, self._batch).top_up(part, taken, seal=bool(rest))
+            self._add(write, taken, tentative=True)
+        else:
+            self._steps.append(Step(writes.seal(spec, part)))
+        return rest
+
     def _fill_open_part(self, additions: list[int]) -> list[int]:
-        """Write what fits, seal the part if more is to come, and return the rest."""
+        """The same by a rewrite, which can put readings among the stored ones or in their place."""
         part = self._parts[-1]
         kept, swapped, size = self._swap(part)
         others = [index for index in additions if index not in swapped]
@@ -117,16 +143,18 @@ class _Planner:
         if not gone:
             return
         for part in self._parts:
-            kept = [m for m in part["measurements"] if id(m) not in gone]
-            if len(kept) < len(part["measurements"]):
+            held = part["measurements"] or []
+            kept = [measurement for measurement in held if id(measurement) not in gone]
+            if len(kept) < len(held):
                 self._steps.append(Step(writes.rewrite(self._spec, part, kept)[0]))
         unfinished = [index for index, replaced in self._replaces.items() if replaced]
         self._steps[-1].finishes |= self._resolution.outcomes(unfinished)
 
-    def _add(self, write: Write, additions: list[int]) -> None:
+    def _add(self, write: Write, additions: list[int], *, tentative: bool = False) -> None:
         outcomes, replaces = self._resolution.outcomes, self._replaces
         finished = outcomes([index for index in additions if not replaces.get(index)])
-        self._steps.append(Step(write, finished, outcomes(list(filter(replaces.get, additions)))))
+        begun = outcomes(list(filter(replaces.get, additions)))
+        self._steps.append(Step(write, finished, begun, tentative))
 
     def _room(self, additions: list[int], count: int, size: int) -> int:
         """How many of the first additions fit beside `count` readings of `size` bytes."""

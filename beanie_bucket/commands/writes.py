@@ -64,7 +64,7 @@ def group_by_window(spec: Spec, batch: Batch, indexes: Iterable[int]) -> list[Gr
 
 
 class Appender:
-    """Makes the guarded upserts of one batch."""
+    """Makes the writes that add a batch's readings to parts without reading what those hold."""
 
     def __init__(self, spec: Spec, batch: Batch) -> None:
         self._spec, self._batch = spec, batch
@@ -84,21 +84,32 @@ class Appender:
         size = sum(map(batch.sizes.__getitem__, indexes))
         if len(indexes) > spec.max_readings or size > PART_BYTES:
             return None
-        times = [batch.times[index] for index in indexes]
         guard = spec.bucket_key(group.key)
         guard["start_date"] = group.start
         guard["transaction_count"] = {"$lte": spec.max_readings - len(indexes)}
         guard["_bucket.state"] = OPEN
         guard["_bucket.fingerprint"] = spec.fingerprint
-        guard["_bucket.high"] = {"$lt": times[0]}
+        guard["_bucket.high"] = {"$lt": batch.times[indexes[0]]}
         guard["_bucket.bytes"] = {"$lte": PART_BYTES - size}
+        update = self._update(indexes, size)
+        update["$setOnInsert"] = _constants(spec, group, 0)
+        return Write(guard, update, upsert=True)
+
+    def top_up(self, bucket: Doc, indexes: list[int], *, seal: bool) -> Write:
+        """Adds such readings to one part, if nobody has written it since it was read."""
+        update = self._update(indexes, sum(map(self._batch.sizes.__getitem__, indexes)))
+        update["$set"]["_bucket.state"] = SEALED if seal else OPEN
+        return Write(unchanged(self._spec, bucket), update)
+
+    def _update(self, indexes: list[int], size: int) -> dict[str, Doc]:
+        batch = self._batch
+        times = [batch.times[index] for index in indexes]
         update: dict[str, Doc] = {
             "$push": {"measurements": {"$each": [batch.measurements[index] for index in indexes]}},
             "$inc": {"_bucket.bytes": size},
             "$min": {"_bucket.first": times[0]},
             "$max": {"_bucket.last": times[-1], "_bucket.high": times[-1]},
             "$set": {"_bucket.revision": self._revision, "_bucket.mark": DIRTY},
-            "$setOnInsert": _constants(spec, group, 0),
         }
         for component, operator, paths, column in self._slots:
             values = [column[index] for index in indexes] if column else ()
@@ -106,7 +117,7 @@ class Appender:
             if value is not None:  # a stored null would win every later $min
                 for path in paths:
                     update[operator][path] = _storable(value)
-        return Write(guard, update, upsert=True)
+        return update
 
 
 def fold_part(
@@ -163,6 +174,11 @@ def rewrite(
     return Write(unchanged(spec, bucket), assignment(obsolete | fields)), after
 
 
+def seal(spec: Spec, bucket: Doc) -> Write:
+    """Closes a part for good, if nobody has written it since it was read."""
+    return Write(unchanged(spec, bucket), {"$set": _stamp(SEALED)})
+
+
 def assignment(fields: Doc) -> Doc:
     """The update that sets these fields, and removes those that are `None`."""
     update = {
@@ -210,13 +226,14 @@ def _constants(spec: Spec, group: Group, part: int) -> Doc:
 def _written(measurements: list[Doc], state: str, high: datetime) -> Doc:
     return {
         "measurements": measurements,
-        "_bucket.state": state,
         "_bucket.high": high,
         "_bucket.bytes": stored_size(measurements),
-        # Never a counter, which would repeat after a delete or a rollback.
-        "_bucket.revision": ObjectId(),
-        "_bucket.mark": DIRTY,
-    }
+    } | _stamp(state)
+
+
+def _stamp(state: str) -> Doc:
+    # The revision is never a counter, which would repeat after a delete or a rollback.
+    return {"_bucket.state": state, "_bucket.revision": ObjectId(), "_bucket.mark": DIRTY}
 
 
 def _storable(value: Any) -> Any:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 
 from beanie_bucket.batch import Batch, Delivery
-from beanie_bucket.commands.merge import Plan, may_hold, plan_merge
+from beanie_bucket.commands.merge import Plan, may_hold, needed_readings, plan_merge
 from beanie_bucket.commands.writes import SEALED, Appender, Group, group_by_window
 from beanie_bucket.duplicates import DUPLICATE, resolve
 from beanie_bucket.errors import BucketError
@@ -50,18 +50,19 @@ class BucketWriter:
     def __init__(self, spec: Spec, primary: Driver, racer: Racer, *, appends: bool = True) -> None:
         self._spec, self._primary, self._racer, self._appends = spec, primary, racer, appends
         self._replaying = False
+        """Whether the last batch was mostly repeats, so that an append would only waste time."""
         self._filled: dict[Key, tuple[datetime, int]] = {}
 
     async def write(self, delivery: Delivery, indexes: Sequence[int], hint: str | None) -> None:
         batch, outcomes, session = delivery.batch, delivery.outcomes, delivery.session
         job = _Job(batch, delivery.policy, outcomes, session, hint)
         groups = group_by_window(self._spec, batch, indexes)
-        # A failed guard would abort a transaction, and during a replay it only wastes time.
-        if self._appends and not self._replaying and not in_transaction(session):
+        appends = self._appends and not in_transaction(session)  # which a refusal would abort
+        if appends and not self._replaying:
             groups = await self._append(job, groups)
         step = max(1, min(500, _READINGS_PER_MERGE // self._spec.max_readings))
         for first in range(0, len(groups), step):
-            await self._merge(job, groups[first : first + step])
+            await self._merge(job, groups[first : first + step], top_up=appends)
         self._replaying = outcomes.count(DUPLICATE) > max(10, len(batch) // 2)
         if job.errors:
             raise job.errors[0]
@@ -119,11 +120,13 @@ class BucketWriter:
         self._filled[group.key] = group.start, (count - 1) % most + 1
         return count > most
 
-    async def _merge(self, job: _Job, groups: list[Group]) -> None:
+    async def _merge(self, job: _Job, groups: list[Group], *, top_up: bool) -> None:
+        """With `top_up`, the first try appends to the parts that hold only earlier readings."""
         backoff = Backoff(self._spec)
+        earliest = min(job.batch.times[group.indexes[0]] for group in groups) if top_up else None
         while True:
             waiting = sum(len(group.indexes) for group in groups)
-            windows = await self._read(job, groups)
+            windows, earliest = await self._read(job, groups, earliest), None
             plans = []
             for group in groups:
                 parts = windows[group.key, group.start]
@@ -143,7 +146,9 @@ class BucketWriter:
             await backoff.wait(len(groups), progressed=progressed)
             await self._racer.hold([(group.key, group.start) for group in groups], job.session)
 
-    async def _read(self, job: _Job, groups: list[Group]) -> dict[tuple[Key, datetime], list[Doc]]:
+    async def _read(
+        self, job: _Job, groups: list[Group], earliest: datetime | None
+    ) -> dict[tuple[Key, datetime], list[Doc]]:
         """Each window's parts in order, with the readings of only those that matter."""
         spec = self._spec
         starts = defaultdict(list)
@@ -158,10 +163,9 @@ class BucketWriter:
             | {"start_date": {"$in": list(own)}}
             for (prefix, own), keys in alike.items()
         ]
-        unless_sealed = {"$cond": [{"$eq": ["$_bucket.state", SEALED]}, [], "$measurements"]}
         pipeline: list[Doc] = [
             {"$match": {"$or": wanted}},
-            {"$addFields": {"measurements": unless_sealed}},
+            {"$addFields": {"measurements": needed_readings(spec, earliest)}},
         ]
         windows = defaultdict(list)
         for part in await self._primary.rows(pipeline, job.session, job.hint):
@@ -189,9 +193,9 @@ class BucketWriter:
             verdicts = await self._racer.attempt([step.write for step in steps], job.session)
             winners = []
             for (group, plan), step, verdict in zip(plans, steps, verdicts):
-                if isinstance(verdict, BucketError):
+                if isinstance(verdict, BucketError) and not step.tentative:
                     job.errors.append(verdict)
-                elif verdict and plan.complete:
+                elif verdict is True and plan.complete:
                     job.decided = step.begins | job.decided if step.begins else job.decided
                     job.finish(step.finishes)
                     winners.append((group, plan))

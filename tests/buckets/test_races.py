@@ -74,6 +74,29 @@ async def test_a_plan_that_loses_halfway_does_not_repeat_its_first_steps(site):
     assert await stored(one) == [1, 2, 3, 10, 30]
 
 
+async def test_later_readings_overflow_a_part_without_rewriting_it(site):
+    model = await site.model(reading(1, 1), max_readings=3)
+    site.commands.sent.clear()
+    await model.record_many(reading(m, m) for m in range(2, 6))
+    ((top_up,),) = [command["updates"] for command in site.commands.named("update")]
+    assert [m["temperature"] for m in top_up["u"]["$push"]["measurements"]["$each"]] == [2, 3]
+    assert await stored(model) == [1, 2, 3, 4, 5]
+
+
+@pytest.mark.parametrize("room", [0, 1], ids=["only sealed", "topped up"])
+async def test_an_overflow_sees_a_reading_that_came_after_its_read(site, room):
+    one, other = await pair(site, reading(1, 1), reading(2, 2), max_readings=2 + room)
+
+    async def swap():
+        await other.find_readings().between(at(2), at(3)).delete()
+        await other.record(reading(6, 6))
+
+    interrupt(driver_of(one), "bulk", swap)
+    result = await one.record_many(reading(m, m) for m in range(3, 7))
+    assert result == RecordResult(inserted=3, duplicates=1)
+    assert await stored(one) == [1, 3, 4, 5, 6]
+
+
 async def test_a_held_part_turns_appends_away_until_a_merge_clears_it(site):
     one, other = await pair(site, reading(10, 10))
     minutes, appended = itertools.count(11), []
