@@ -1,4 +1,4 @@
-"""The rows of a pandas, polars or Arrow frame. None of them is imported here."""
+"""The rows of a pandas, polars or Arrow frame. Only the frame's own library is imported."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -37,13 +37,15 @@ def _arrow_rows(table: Any) -> Iterator[Doc]:
 
 
 def _pandas_rows(frame: Any) -> Iterator[Doc]:
+    from pandas import DatetimeIndex
+
     names = list(frame.columns)
     for start in range(0, len(frame), _ROWS_AT_ONCE):
         columns = []
         for _, column in frame.iloc[start : start + _ROWS_AT_ONCE].items():
             missing = column.isna().tolist()
             if column.dtype.name.startswith(("datetime", "timestamp")):
-                column = column.dt.as_unit("us").dt.to_pydatetime()
+                column = DatetimeIndex(column).as_unit("us").to_pydatetime()
             columns.append([None if gap else v for v, gap in zip(column.tolist(), missing)])
         for row in zip(*columns):
             yield dict(zip(names, row))

@@ -17,7 +17,11 @@ from beanie_bucket.values import Doc, dig
 logger = logging.getLogger("beanie_bucket")
 
 _NAMESPACE_EXISTS = 48
-_ZSTD = {"storageEngine": {"wiredTiger": {"configString": "block_compressor=zstd"}}}
+# A page of the default 32 KB holds few buckets, and so few repeats for zstd to find. Larger pages
+# than these would save more, but a bucket that is not in the cache is read with its whole page.
+_ZSTD = {
+    "storageEngine": {"wiredTiger": {"configString": "block_compressor=zstd,leaf_page_max=64KB"}}
+}
 
 
 async def open_store(spec: Spec, collection: object, *, manage_indexes: bool) -> Store:
