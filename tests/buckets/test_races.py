@@ -13,7 +13,7 @@ from tests.support import Crash, Site, at, crash, driver_of, interrupt, reading,
 
 INSERTED, DUPLICATE = RecordResult(inserted=1), RecordResult(duplicates=1)
 
-# A late reading's writes are the append that fails and then the merge.
+# A merge's first write is the second bulk: the appends come before it, even if there are none.
 MERGE = 2
 
 
@@ -68,8 +68,8 @@ async def test_only_the_window_that_lost_is_written_again(site):
 
 async def test_a_plan_that_loses_halfway_does_not_repeat_its_first_steps(site):
     one, other = await pair(site, reading(10, 10), max_readings=2, on_duplicate="keep_all")
-    # The group is too big to append, so its writes are: fill and seal part 0, then insert part 1.
-    interrupt(driver_of(one), "bulk", lambda: other.record(reading(30, 30)), call=2)
+    # The merge's writes are: fill and seal part 0, then insert part 1.
+    interrupt(driver_of(one), "bulk", lambda: other.record(reading(30, 30)), call=MERGE + 1)
     assert await one.record_many([reading(m, m) for m in (1, 2, 3)]) == RecordResult(inserted=3)
     assert await stored(one) == [1, 2, 3, 10, 30]
 
@@ -80,6 +80,7 @@ async def test_later_readings_overflow_a_part_without_rewriting_it(site):
     await model.record_many(reading(m, m) for m in range(2, 6))
     ((top_up,),) = [command["updates"] for command in site.commands.named("update")]
     assert [m["temperature"] for m in top_up["u"]["$push"]["measurements"]["$each"]] == [2, 3]
+    assert [d["_bucket"]["state"] for d in await site.documents()] == ["sealed", "open"]
     assert await stored(model) == [1, 2, 3, 4, 5]
 
 
@@ -91,14 +92,22 @@ async def test_an_overflow_sees_a_reading_that_came_after_its_read(site, room):
         await other.find_readings().between(at(2), at(3)).delete()
         await other.record(reading(6, 6))
 
-    interrupt(driver_of(one), "bulk", swap)
+    interrupt(driver_of(one), "bulk", swap, call=MERGE)
     result = await one.record_many(reading(m, m) for m in range(3, 7))
     assert result == RecordResult(inserted=3, duplicates=1)
     assert await stored(one) == [1, 3, 4, 5, 6]
 
 
-async def test_a_held_part_turns_appends_away_until_a_merge_clears_it(site):
-    one, other = await pair(site, reading(10, 10))
+@pytest.mark.parametrize(
+    ("change", "turns"),
+    [
+        (lambda model: model.record(reading(5)), ["failed append", "lost merge", "hold"]),
+        (lambda model: model.find_readings().between(None, at(10)).delete(), ["lost", "hold"]),
+    ],
+    ids=["late reading", "delete"],
+)
+async def test_a_held_part_turns_appends_away_until_a_merge_clears_it(site, change, turns):
+    one, other = await pair(site, reading(9), reading(10))
     minutes, appended = itertools.count(11), []
 
     async def append_if_possible():
@@ -108,8 +117,8 @@ async def test_a_held_part_turns_appends_away_until_a_merge_clears_it(site):
             appended.append(await other.record(reading(next(minutes))))
 
     interrupt(driver_of(one), "bulk", append_if_possible, call=None)
-    await one.record(reading(5, 5))
-    assert len(appended) == 3  # before the failed append, the lost merge and the hold
+    await change(one)
+    assert len(appended) == len(turns)
     assert (await site.documents())[0]["_bucket"]["state"] == "open"
 
 

@@ -101,6 +101,14 @@ async def test_a_bucket_that_a_first_refresh_has_read_is_emptied_not_removed(sit
     await assert_exact(model)
 
 
+async def test_a_delete_does_not_remove_a_bucket_that_a_refresh_has_read_meanwhile(site):
+    model, other = await site.model(*SENT, rollups=["1d"]), await site.model()
+    # The first `call` lists the indexes, and the second removes the document.
+    interrupt(driver_of(other), "call", model.refresh_rollups, call=2)
+    assert await other.find_readings().between(at(0), at(1)).delete() == 2
+    await assert_exact(model)
+
+
 async def test_delete_all_during_a_refresh_leaves_no_rollup_behind(site):
     model, other = await site.model(*SENT, rollups=["1d"]), await site.model()
     interrupt(cache_of(model), "bulk", other.delete_all)

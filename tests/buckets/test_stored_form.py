@@ -152,6 +152,19 @@ async def test_a_window_of_24_megabytes_works(site, camera):
     assert (await camera.verify()).ok
 
 
+async def test_a_part_is_topped_up_no_further_than_4_megabytes(site, camera):
+    await camera.record(frame(0, 2_500_000))
+    await camera.record_many(frame(m, 1_000_000) for m in (1, 2, 3))
+    assert [d["transaction_count"] for d in await site.documents()] == [2, 2]
+
+
+async def test_a_write_recomputes_a_bucket_of_another_model(site, model):
+    await site.model(reading(0, 5, humidity=1))
+    await model.record(reading(1, 7, humidity=2))
+    (bucket,) = await site.documents()
+    assert (bucket["driest"], bucket["_bucket"]["components"]) == (1, {"closing_0": [minute(1), 7]})
+
+
 async def test_a_reading_too_big_for_a_document_is_refused_before_anything_is_sent(site, camera):
     site.commands.sent.clear()
     with pytest.raises(BucketError, match=r"position 1.*picture.*bytes"):
