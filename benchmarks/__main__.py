@@ -21,9 +21,9 @@ async def run(uri: str, scale: float, chart: Path | None) -> None:
     async with temporary_database(uri) as database:
         server = (await database.command("buildInfo"))["version"]
         for jobs in (
-            whole_workload(database, "reference", workloads.reference(scale), targets=True),
+            whole_workload(database, "reference", workloads.reference(scale)),
             small_writes(database, scale),
-            whole_workload(database, "dense", workloads.dense(scale), targets=False),
+            whole_workload(database, "dense", workloads.dense(scale)),
             growth(uri, database, scale),
         ):
             async for section, result in jobs:

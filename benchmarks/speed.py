@@ -37,7 +37,7 @@ async def check_stored(contenders: dict[str, Any], expected: int) -> None:
 
 
 async def whole_workload(
-    database: Any, name: str, workload: Workload, *, targets: bool
+    database: Any, name: str, workload: Workload
 ) -> AsyncIterator[tuple[str, Result]]:
     """Imports the workload with each contender, and then asks each the same questions."""
     contenders = await started(
@@ -58,32 +58,29 @@ async def whole_workload(
     del pieces
     await contenders["rollups"].model.refresh_rollups()
 
-    def row(job: str, ours: float, other: float, target: float | None, unit: str = "s") -> Result:
-        return Result(job, ours, other, target if targets else None, unit)
-
     section = f"{name}: against the peer"
-    yield section, row("`record_many`", took["buckets"], took["peer"], 8)
-    yield section, row("`record_many`, native storage", took["native"], took["peer"], 3)
+    yield section, Result("`record_many`", took["buckets"], took["peer"], 8)
+    yield section, Result("`record_many`, native storage", took["native"], took["peer"], 3)
     others = f"{name}: against others"
     for job, ask, target, rounds in QUERIES:
         asked = ["peer", "buckets", "native", *["rollups"] * job.startswith("Daily")]
         times = await medians({who: partial(ask, contenders[who]) for who in asked}, rounds)
-        yield section, row(job, times["buckets"], times["peer"], target)
+        yield section, Result(job, times["buckets"], times["peer"], target)
         if "rollups" in times:
-            yield section, row("The same from a rollup", times["rollups"], times["peer"], 25)
+            yield section, Result("The same from a rollup", times["rollups"], times["peer"], 25)
         yield (
             f"{name}: native storage against the peer",
-            row(job, times["native"], times["peer"], None),
+            Result(job, times["native"], times["peer"]),
         )
     yield (
         others,
-        row("Importing again, against the first import", again["buckets"], took["buckets"], 0.5),
+        Result("Importing again, against the first import", again["buckets"], took["buckets"], 0.5),
     )
-    yield others, row("`record_many`, against flat documents", took["buckets"], took["flat"], None)
-    yield others, row("`record_many`, against raw PyMongo", took["buckets"], took["raw"], None)
+    yield others, Result("`record_many`, against flat documents", took["buckets"], took["flat"])
+    yield others, Result("`record_many`, against raw PyMongo", took["buckets"], took["raw"])
     disk = {who: await contenders[who].disk_bytes() / 1e6 for who in ("buckets", "flat", "peer")}
-    yield others, row("Disk, against flat documents", disk["buckets"], disk["flat"], 10, "MB")
-    yield others, row("Disk, against the peer", disk["buckets"], disk["peer"], None, "MB")
+    yield others, Result("Disk, against flat documents", disk["buckets"], disk["flat"], 10, "MB")
+    yield others, Result("Disk, against the peer", disk["buckets"], disk["peer"], None, "MB")
     for contender in contenders.values():
         await contender.collection.drop()
 
