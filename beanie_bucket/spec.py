@@ -135,8 +135,8 @@ def sources_of(users: Sequence[Component | Aggregate]) -> tuple[Source, ...]:
     return tuple(dict.fromkeys(user.source for user in users if user.source))
 
 
-def picker(names: Sequence[str]) -> Callable[[Doc], tuple[Any, ...]]:
-    """`itemgetter`, but it gives a tuple for any number of names."""
+def picker(names: Sequence[str] | Sequence[int]) -> Callable[[Any], tuple[Any, ...]]:
+    """`itemgetter`, but it gives a tuple for any number of names or indexes."""
     if len(names) > 1:
         return itemgetter(*names)
     if names:

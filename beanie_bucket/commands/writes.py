@@ -10,7 +10,7 @@ from bson import ObjectId
 from beanie_bucket.aggregates import Component, columns
 from beanie_bucket.batch import Batch
 from beanie_bucket.errors import StorageError
-from beanie_bucket.spec import FORMAT_VERSION, Key, Spec
+from beanie_bucket.spec import FORMAT_VERSION, Key, Spec, picker
 from beanie_bucket.values import Doc, dig, nest, stored_size, to_stored
 
 PART_BYTES = 4 * 2**20
@@ -69,9 +69,9 @@ class Appender:
     def __init__(self, spec: Spec, batch: Batch) -> None:
         self._spec, self._batch = spec, batch
         self._revision = ObjectId()
-        values = dict(zip(spec.sources, batch.values))
+        places = {source: place for place, source in enumerate((*spec.sources, None))}
         self._slots = [
-            (component, _OPERATORS[component.merge], paths, values.get(component.source))  # type: ignore[arg-type]
+            (component, _OPERATORS[component.merge], paths, places[component.source])
             for component, paths in spec.slots.items()
         ]
 
@@ -103,17 +103,17 @@ class Appender:
 
     def _update(self, indexes: list[int], size: int) -> dict[str, Doc]:
         batch = self._batch
-        times = [batch.times[index] for index in indexes]
+        pick = picker(indexes)
+        times, values = pick(batch.times), [*map(pick, batch.values), ()]
         update: dict[str, Doc] = {
-            "$push": {"measurements": {"$each": [batch.measurements[index] for index in indexes]}},
+            "$push": {"measurements": {"$each": list(pick(batch.measurements))}},
             "$inc": {"_bucket.bytes": size},
             "$min": {"_bucket.first": times[0]},
             "$max": {"_bucket.last": times[-1], "_bucket.high": times[-1]},
             "$set": {"_bucket.revision": self._revision, "_bucket.mark": DIRTY},
         }
-        for component, operator, paths, column in self._slots:
-            values = [column[index] for index in indexes] if column else ()
-            value = component.fold(values, times, ())
+        for component, operator, paths, place in self._slots:
+            value = component.fold(values[place], times, ())
             if value is not None:  # a stored null would win every later $min
                 for path in paths:
                     update[operator][path] = _storable(value)

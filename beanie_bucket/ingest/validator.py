@@ -24,12 +24,13 @@ from beanie_bucket.ingest.columns import (
     within_limits,
 )
 from beanie_bucket.instants import stored_offset, to_instant, to_instants
-from beanie_bucket.spec import Spec
+from beanie_bucket.spec import Key, Spec
 from beanie_bucket.values import Doc, as_rows, from_stored, stored_size
 
 # Few enough that the models die young. In thousands they outlive two garbage collections, and set
 # off full ones that cost more than all the rest.
 _ROWS_AT_ONCE = 125
+_MOST_KEYS = 2_000
 
 
 class _Fault(Exception):
@@ -51,6 +52,8 @@ class Validator:
         ):
             self._fixed_size = stored_size(dict.fromkeys(self._names, 0.0))
         self._small_key = all(field.type.kind is Kind.INT for field in spec.key)
+        self._keys: dict[Key, Key] = {}
+        """One tuple for each series: one for each reading would double the garbage collections."""
         summed = {c.source for c in spec.slots if c.merge == "sum" and c.takes == "value"}
         kept = {c.source for c in spec.slots if c.merge != "sum"}
         self._sources = [(source, source in summed, source in kept) for source in spec.sources]
@@ -177,6 +180,9 @@ class Validator:
             for field in spec.key:
                 if max(map(stored_size, set(columns[field.path]))) > MOST_VALUE_BYTES:
                     raise _Fault(field.name, f"a key takes at most {MOST_VALUE_BYTES:,} bytes")
+        if len(self._keys) > _MOST_KEYS:
+            self._keys.clear()
+        keys = list(map(self._keys.setdefault, keys, keys))
         return Batch(keys, columns[spec.time], measurements, sizes, [])
 
 

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
+from itertools import pairwise
 
 from beanie_bucket.batch import Batch, Delivery
 from beanie_bucket.commands.merge import Plan, may_hold, needed_readings, plan_merge
@@ -21,8 +22,8 @@ logger = logging.getLogger("beanie_bucket")
 
 # A failed guard, a sum past 64 bits, or a component that is no longer a number. Merging mends each.
 _MERGE_INSTEAD = frozenset({DUPLICATE_KEY, 2, 14})
-_READINGS_PER_MERGE = 200_000
-_LANES, _GROUPS_PER_LANE = 4, 32
+_READINGS_PER_MERGE = 50_000
+_LANES, _GROUPS_PER_LANE, _READINGS_PER_LANE = 4, 32, 2_500
 _LARGE_GROUP, _MOST_REMEMBERED = 100, 10_000
 
 
@@ -57,36 +58,32 @@ class BucketWriter:
         batch, outcomes, session = delivery.batch, delivery.outcomes, delivery.session
         job = _Job(batch, delivery.policy, outcomes, session, hint)
         groups = group_by_window(self._spec, batch, indexes)
-        appends = self._appends and not in_transaction(session)  # which a refusal would abort
+        # Windows are independent, so the server can work on some while the next are being built.
+        # A session serves one command at a time.
+        worth = max(len(groups) // _GROUPS_PER_LANE, len(indexes) // _READINGS_PER_LANE)
+        lanes = min(_LANES, worth, len(groups)) if session is None else 1
+        if lanes <= 1:
+            await self._write_lane(job, groups)
+        else:
+            edges = [len(groups) * lane // lanes for lane in range(lanes + 1)]
+            writing = [self._write_lane(job, groups[a:b]) for a, b in pairwise(edges)]
+            for failed in filter(None, await asyncio.gather(*writing, return_exceptions=True)):
+                raise failed
+        self._replaying = outcomes.count(DUPLICATE) > max(10, len(batch) // 2)
+        if job.errors:
+            raise job.errors[0]
+
+    async def _write_lane(self, job: _Job, groups: list[Group]) -> None:
+        appends = self._appends and not in_transaction(job.session)  # which a refusal would abort
         if appends and not self._replaying:
             groups = await self._append(job, groups)
         step = max(1, min(500, _READINGS_PER_MERGE // self._spec.max_readings))
         for first in range(0, len(groups), step):
             await self._merge(job, groups[first : first + step], top_up=appends)
-        self._replaying = outcomes.count(DUPLICATE) > max(10, len(batch) // 2)
-        if job.errors:
-            raise job.errors[0]
 
     async def _append(self, job: _Job, groups: list[Group]) -> list[Group]:
         """Returns the groups that have to be merged."""
-        appender = Appender(self._spec, job.batch)
-        # Windows are independent, so the server can work on some while the next are being built.
-        # A session serves one command at a time.
-        lanes = min(_LANES, len(groups) // _GROUPS_PER_LANE) if job.session is None else 1
-        if lanes <= 1:
-            return await self._append_some(job, appender, groups)
-        step = -(-len(groups) // lanes)
-        shares = [groups[first : first + step] for first in range(0, len(groups), step)]
-        appends = [self._append_some(job, appender, share) for share in shares]
-        rest = []
-        for result in await asyncio.gather(*appends, return_exceptions=True):
-            if isinstance(result, BaseException):
-                raise result
-            rest += result
-        return rest
-
-    async def _append_some(self, job: _Job, appender: Appender, groups: list[Group]) -> list[Group]:
-        batch = job.batch
+        batch, appender = job.batch, Appender(self._spec, job.batch)
         upserts, sent, rest = [], [], []
         for group in groups:
             resolution = resolve(self._spec, job.policy, group.key, batch, group.indexes, ())

@@ -267,6 +267,22 @@ async def test_one_windows_fault_does_not_stop_the_others(site):
     assert (caught.value.result, caught.value.unconfirmed) == (INSERTED, [reading(5)])
 
 
+async def test_a_batch_that_fails_in_one_lane_accounts_for_the_others(site):
+    sent = [reading(second / 60, 1, sensor) for second in range(2500) for sensor in (1, 2, 3, 4)]
+    model = await site.model(*sent[4000:4400])
+
+    def fail():
+        raise BucketError("refused")
+
+    interrupt(driver_of(model), "rows", fail)
+    with pytest.raises(BucketError, match="refused") as caught:
+        await model.record_many(sent)
+    assert caught.value.result == RecordResult(inserted=3 * 2400, duplicates=3 * 100)
+    resent = await model.record_many(caught.value.unconfirmed)
+    assert resent == RecordResult(inserted=2400, duplicates=100)
+    assert await model.find_readings().to_list() == sent
+
+
 @pytest.mark.parametrize(("options", "level"), [({}, "majority"), ({"w": 1}, "local")])
 async def test_a_merge_reads_the_primary_with_a_concern_to_match_its_writes(
     replica_uri, options, level
