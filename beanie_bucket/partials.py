@@ -10,6 +10,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, aclosing
 from dataclasses import dataclass
 from datetime import datetime
+from functools import lru_cache
 from itertools import groupby
 from typing import Any
 
@@ -83,6 +84,7 @@ async def by_window(stream: Stream, grouping: Grouping) -> Stream:
     """Combine the partials of each group and window into one, whose time is the window's start."""
     period, combine = grouping.period, grouping.combine
     start, end = EARLIEST, EARLIEST if period else datetime.max
+    window_of = period and lru_cache(1024)(period.window)  # each series has the same times
     rows: list[Partial] = []
     async with aclosing(stream):
         async for partials in stream:
@@ -90,8 +92,8 @@ async def by_window(stream: Stream, grouping: Grouping) -> Stream:
                 yield rows[:-1]
                 rows = rows[-1:]
             for group, time, values in partials:
-                if period and not start <= time < end:
-                    start, end = period.window(time)
+                if window_of and not start <= time < end:
+                    start, end = window_of(time)
                 elif rows and rows[-1][0] == group:
                     rows[-1] = (group, start, combine(rows[-1][2], values))
                     continue

@@ -16,6 +16,10 @@ from beanie_bucket.values import Doc, dig, from_stored
 
 STALE = "stale"
 
+CLASSIC_ENGINE: Doc = {"$unwind": "$start_date"}
+"""Changes nothing, but keeps the `$group` after it out of the slot-based engine. On 8.0 that takes
+a millisecond to compile, and twice as long over documents that hold large arrays."""
+
 _SUSPECT = 2.0**62
 
 
@@ -39,9 +43,7 @@ def of_components(
     by = ["$" + spec.key[field].stored for field in grouping.by]
     fresh = {"$eq": ["$_bucket.fingerprint", spec.fingerprint]}
     identity = _identity(by, "$start_date", grids) | {STALE: {"$cond": [fresh, "$$REMOVE", "$_id"]}}
-    # Unwinding a date changes nothing. It keeps `$group` out of the slot-based engine, which on
-    # 8.0 takes twice as long over documents that hold large arrays.
-    return [{"$unwind": "$start_date"}, *_group(grouping, identity, operand, wide)]
+    return [CLASSIC_ENGINE, *_group(grouping, identity, operand, wide)]
 
 
 def as_stored(spec: Spec, grouping: Grouping, *, may_be_stale: bool) -> list[Doc]:

@@ -14,6 +14,7 @@ from pymongo import ReturnDocument
 
 from beanie_bucket.commands import indexes, prefilter, writes
 from beanie_bucket.commands.expressions import cell_of
+from beanie_bucket.commands.groups import CLASSIC_ENGINE
 from beanie_bucket.commands.writes import Write
 from beanie_bucket.instants import EARLIEST, LATEST
 from beanie_bucket.partials import Grouping, Partial, StartOver, Stream, by_window, with_fallback
@@ -127,8 +128,8 @@ class Rollups:
         )
         by_day = level.uniform and all(level.divides(other) for other in self._spec.rollups)
         start = cell_of("$start_date", level.grids(EARLIEST, LATEST)) if by_day else "$start_date"
-        rows = await self._buckets.rows([{"$match": match}, {"$group": {"_id": start}}])
-        return [row["_id"] for row in rows]
+        pipeline = [{"$match": match}, CLASSIC_ENGINE, {"$group": {"_id": start}}]
+        return [row["_id"] for row in await self._buckets.rows(pipeline)]
 
     def _stream(
         self,
