@@ -94,6 +94,12 @@ class Spec:
         return sources_of(list(self.slots))
 
     @cached_property
+    def slots_by_source(self) -> list[tuple[Component, tuple[str, ...], int]]:
+        """`slots`, each with its source's place in `sources`, or past their end if it has none."""
+        places = (*self.sources, None)
+        return [(c, paths, places.index(c.source)) for c, paths in self.slots.items()]
+
+    @cached_property
     def layout(self) -> str:
         """What decides which bucket a reading belongs to."""
         key = ",".join(self.key_names)

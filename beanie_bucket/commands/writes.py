@@ -69,11 +69,6 @@ class Appender:
     def __init__(self, spec: Spec, batch: Batch) -> None:
         self._spec, self._batch = spec, batch
         self._revision = ObjectId()
-        places = {source: place for place, source in enumerate((*spec.sources, None))}
-        self._slots = [
-            (component, _OPERATORS[component.merge], paths, places[component.source])
-            for component, paths in spec.slots.items()
-        ]
 
     def upsert(self, group: Group, indexes: list[int]) -> Write | None:
         """Adds readings that are newer than all in their window. `None` if no part could hold them.
@@ -112,11 +107,11 @@ class Appender:
             "$max": {"_bucket.last": times[-1], "_bucket.high": times[-1]},
             "$set": {"_bucket.revision": self._revision, "_bucket.mark": DIRTY},
         }
-        for component, operator, paths, place in self._slots:
+        for component, paths, place in self._spec.slots_by_source:
             value = component.fold(values[place], times, ())
             if value is not None:  # a stored null would win every later $min
                 for path in paths:
-                    update[operator][path] = _storable(value)
+                    update[_OPERATORS[component.merge]][path] = _storable(value)
         return update
 
 
