@@ -1,6 +1,7 @@
 """Aggregation expressions: a reading's values, filters on them, and the cell of a time."""
 
 from collections.abc import Callable, Sequence
+from datetime import datetime
 from typing import Any
 
 from pydantic import BaseModel
@@ -18,6 +19,7 @@ Locate = Callable[[str], str]
 """From a flat document's path to where a pipeline's documents have it, without the first `$`."""
 
 _TRANSLATABLE = SCALARS - {Kind.ID, Kind.ENUM}
+_TRUNC_ORIGIN = datetime(2000, 1, 1)
 
 
 def in_bucket(spec: Spec, measurement: str = "measurements") -> Locate:
@@ -112,8 +114,11 @@ def is_present(value: Any) -> Doc:
     return {"$gt": [value, None]}
 
 
-def cell_of(time: Any, grids: Sequence[Grid]) -> Any:
-    """The start of the cell that holds `time`: a binary search for the grid, then arithmetic."""
+def cell_of(time: Any, grids: Sequence[Grid], *, date_trunc: bool = False) -> Any:
+    """The start of the cell that holds `time`: a binary search for the grid, then arithmetic.
+
+    With `date_trunc`, that operator does the arithmetic where it can. It is given no zone.
+    """
     if len(grids) > 1:
         half = len(grids) // 2
         earlier, later = cell_of(time, grids[:half]), cell_of(time, grids[half:])
@@ -121,5 +126,7 @@ def cell_of(time: Any, grids: Sequence[Grid]) -> Any:
     start, origin, step = grids[0]
     if step is None:
         return {"$literal": start}
-    cell = {"$subtract": [time, {"$mod": [{"$subtract": [time, origin]}, step // TICK]}]}
+    cell: Doc = {"$subtract": [time, {"$mod": [{"$subtract": [time, origin]}, step // TICK]}]}
+    if date_trunc and not (origin - _TRUNC_ORIGIN) % step:
+        cell = {"$dateTrunc": {"date": time, "unit": "millisecond", "binSize": step // TICK}}
     return cell if origin == start else {"$max": [start, cell]}

@@ -99,12 +99,13 @@ def of_readings(
         return value
 
     by = [at(f.path) if f in spec.key else {"$ifNull": [at(f.path), None]} for f in grouping.by]
-    return readings.stages + _group(grouping, _identity(by, at(spec.time), grids), operand, wide)
+    identity = _identity(by, at(spec.time), grids, date_trunc=readings.in_columns)
+    return readings.stages + _group(grouping, identity, operand, wide)
 
 
-def _identity(by: list[Any], time: Any, grids: Sequence[Grid]) -> Doc:
-    identity = {f"g{place}": value for place, value in enumerate(by)}
-    return identity | {"cell": cell_of(time, grids) if grids else {"$literal": EARLIEST}}
+def _identity(by: list[Any], time: Any, grids: Sequence[Grid], *, date_trunc: bool = False) -> Doc:
+    cell = cell_of(time, grids, date_trunc=date_trunc) if grids else {"$literal": EARLIEST}
+    return {f"g{place}": value for place, value in enumerate(by)} | {"cell": cell}
 
 
 def _group(

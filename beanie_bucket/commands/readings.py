@@ -26,6 +26,8 @@ class Readings:
     locate: Locate
     arrival: tuple[str, ...]
     """The fields that put one series' ties in their order of arrival."""
+    in_columns: bool = False
+    """Whether the server groups them a column at a time, where `$dateTrunc` is much the fastest."""
 
     def sort(self, spec: Spec, direction: int, *, by_series: bool = False) -> Doc:
         paths = [*spec.key_paths, spec.time] if by_series else [spec.time, *spec.key_paths]

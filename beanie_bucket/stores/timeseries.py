@@ -96,7 +96,8 @@ class TimeSeriesStore(Store):
             raise _lacking("hold a reading dated outside 1970 to 2037 before MongoDB 6.0")
 
     def readings(self, selection: Selection, *, ordered: bool = True) -> readings.Readings:
-        return readings.from_native(self.spec, self._safe(selection))
+        found = readings.from_native(self.spec, self._safe(selection))
+        return replace(found, in_columns=self.server.version >= (8,))
 
     def _safe(self, selection: Selection) -> Selection:
         """No stored reading is outside the safe dates, so a range can stop at them."""

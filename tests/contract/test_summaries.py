@@ -8,6 +8,7 @@ import pytest
 
 from beanie_bucket import BucketError, computed
 from tests import oracle
+from tests.backends import FAR_DATES
 from tests.support import at, reading, utc
 
 
@@ -71,6 +72,19 @@ async def test_kolkatas_midnight_cuts_an_hourly_bucket(anywhere):
     model = await anywhere.model(reading("2024-01-01T18:29Z"), reading("2024-01-01T18:31Z"))
     starts = await values(model.find_readings().summarize("1d", tz="Asia/Kolkata"), "start_date")
     assert [start.day for start in starts] == [1, 2]
+
+
+async def test_windows_are_right_on_both_sides_of_each_epoch(anywhere):
+    far = ["1583-01-01T00:00", "1970-01-01T00:00", "2038-01-19T03:14", "2106-02-07T06:28"]
+    epochs = ["2000-01-01T00:00", *([] if FAR_DATES in anywhere.lacks else far)]
+    steps = [-90_000, -3600.001, -1800, -61, -0.001, 0, 0.001, 9, 1799.999, 1800, 90_000]
+    sent = [
+        reading(utc(epoch) + timedelta(seconds=s), s % 7 // 1) for epoch in epochs for s in steps
+    ]
+    model = await anywhere.model(*sent)
+    for every in ("15m", "30m", "1h", "1d", "1w"):
+        rows = await model.find_readings({"temperature": {"$gte": 0}}).summarize(every).to_list()
+        assert oracle.dumped(rows) == oracle.summarize(sent, every), every
 
 
 async def test_no_answer_depends_on_the_hosts_zone(anywhere, monkeypatch):
