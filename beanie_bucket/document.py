@@ -17,7 +17,7 @@ from beanie_bucket.errors import (
     check_count,
 )
 from beanie_bucket.hooks.base import HookedDocument, OfTarget
-from beanie_bucket.hooks.definition import ReadingFields
+from beanie_bucket.hooks.expressions import ReadingFields
 from beanie_bucket.hooks.sources import source_of
 from beanie_bucket.ingest.sources import feed_of
 from beanie_bucket.ingest.stream import Import, OnInvalid, OnProgress
@@ -162,11 +162,12 @@ class BucketDocument(HookedDocument, Generic[R]):
         try:
             return await cls.record_many(readings, on_progress=on_progress)
         except BucketError as error:
-            if error.position is not None and (origin := error.unconfirmed[0].origin) is not None:
-                reason = str(error).partition(" Correct it")[0]
-                error.args = (
-                    f"The source document with _id {origin!r} cannot be copied. {reason}",
-                )
+            if error.position is not None:
+                origin, reason = error.unconfirmed[0].origin, str(error).partition(" Correct it")[0]
+                named = "" if origin is None else f" document with _id {origin!r}"
+                error.args = (f"The source{named} cannot be copied. {reason}",)
+            elif isinstance(error.__cause__, ArgumentError):
+                error.args = error.__cause__.args
             raise
 
     @classmethod
@@ -177,7 +178,8 @@ class BucketDocument(HookedDocument, Generic[R]):
     @classmethod
     async def verify(cls) -> Report:
         """Check every bucket against its readings. It streams, and is safe while others write."""
-        return Report(await cls._bucket_store().verify())
+        problems = await cls._bucket_store().verify()
+        return Report(not problems, problems)
 
     @classmethod
     async def rebuild(cls) -> int:

@@ -78,15 +78,12 @@ class Report:
     """What `verify()` found.
 
     Attributes:
+        ok: Whether there are no problems.
         problems: Each bucket that disagrees with its readings.
     """
 
+    ok: bool
     problems: list[Problem]
-
-    @property
-    def ok(self) -> bool:
-        """Whether there are no problems."""
-        return not self.problems
 
 
 @dataclass(frozen=True, slots=True)

@@ -137,6 +137,11 @@ class Spec:
         return f"{source.field.path} defaults={','.join(defaults)}"
 
 
+def key_names_in(layout: str) -> list[str]:
+    """The key that a stored `Spec.layout` names."""
+    return list(filter(None, layout.removeprefix("key=").partition(" window=")[0].split(",")))
+
+
 def sources_of(users: Sequence[Component | Aggregate]) -> tuple[Source, ...]:
     return tuple(dict.fromkeys(user.source for user in users if user.source))
 

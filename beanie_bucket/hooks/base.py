@@ -13,6 +13,7 @@ from beanie_bucket.clients import unwrap
 from beanie_bucket.declaration import Options, check_computed, compile_spec
 from beanie_bucket.errors import BucketError, DeclarationError
 from beanie_bucket.hooks import definition, reads
+from beanie_bucket.hooks.expressions import Expression
 from beanie_bucket.hooks.startup import PendingCollection
 from beanie_bucket.ingest.commit import Committer
 from beanie_bucket.query.rows import row_model
@@ -135,6 +136,8 @@ class HookedDocument(Document):
             cls.__bucket_committer__ = None
             raise
         super().set_collection(pending.collection)  # type: ignore[no-untyped-call]
+        for declared in spec.key.values():
+            setattr(cls, declared.name, Expression(declared.stored))  # type: ignore[no-untyped-call]
 
     @model_validator(mode="before")
     @classmethod
@@ -149,7 +152,7 @@ class HookedDocument(Document):
     ) -> list[Any]:
         store = cls._bucket_store()
         reads.check_stored(store, [key], "list")
-        query = reads.visible(store, Encoder().encode(filter or {}))
+        query = reads.visible(store, Encoder().encode({} if filter is None else filter))
         return await super().distinct(key, query, *args, **options)
 
 

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any, cast
+from typing import Any
 
 from beanie.odm.fields import ExpressionField
 from pydantic import BaseModel, Field
@@ -11,7 +11,7 @@ from pydantic_core import PydanticUndefined
 
 from beanie_bucket.aggregates import Computed, result_type
 from beanie_bucket.errors import DeclarationError
-from beanie_bucket.fields import Kind, Type, find_field, return_annotation
+from beanie_bucket.fields import Kind, Type, return_annotation
 
 
 def prepare_fields(cls: type[BaseModel], base: type[BaseModel]) -> dict[str, Computed]:
@@ -90,31 +90,3 @@ def own_members(cls: type[BaseModel], base: type[BaseModel]) -> Mapping[str, Any
                 if not name.startswith("__") and name not in dir(base)
             }
     return members | cls.model_computed_fields
-
-
-class ReadingFields:
-    """`Model.reading`: a query expression for each field of the reading."""
-
-    def __init__(self, model: type[BaseModel]) -> None:
-        self.__model = model
-
-    def __getattr__(self, name: str) -> ExpressionField:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return _expression(self.__model, name)
-
-
-def _expression(model: type[BaseModel], name: str) -> ExpressionField:
-    field = find_field(model, name)
-    held = field.type.item or field.type
-    inner = held.annotation.model_fields if held.kind is Kind.MODEL else ()
-
-    class Path(ExpressionField):
-        # An expression is a `str`, whose methods would hide fields such as `count` and `index`.
-        def __getattribute__(self, attribute: str) -> Any:
-            if attribute in inner:
-                return _expression(model, f"{name}.{attribute}")
-            return super().__getattribute__(attribute)
-
-    kind: Any = Path if inner else ExpressionField
-    return cast(ExpressionField, kind(field.path))

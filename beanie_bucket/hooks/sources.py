@@ -5,11 +5,11 @@ from typing import Any
 
 from beanie import Document
 from beanie.exceptions import CollectionWasNotInitialized
+from pymongo.collection import Collection
 
 from beanie_bucket.errors import ArgumentError
 from beanie_bucket.hooks.base import HookedDocument
-from beanie_bucket.ingest.cleaning import cleaned
-from beanie_bucket.ingest.copying import Copied, read_collection
+from beanie_bucket.ingest.copying import read_collection, read_models
 from beanie_bucket.query.readings import ReadingQuery
 from beanie_bucket.stores.base import Store
 from beanie_bucket.stores.driver import Driver
@@ -20,7 +20,9 @@ async def source_of(target: Store, source: Any) -> AsyncIterator[Doc]:
     model, match = None, {}
     if isinstance(source, type) and issubclass(source, HookedDocument):
         _check_distinct(target, source._bucket_store().driver)
-        return _read_model(source)
+        other = source._bucket_target()
+        readings = aiter(ReadingQuery[Any](other, None))
+        return read_models(target.spec, readings, other.spec.codec.model)
     if isinstance(source, type) and issubclass(source, Document):
         model = source
         getter = getattr(model, "get_pymongo_collection", None) or model.get_motor_collection
@@ -33,6 +35,8 @@ async def source_of(target: Store, source: Any) -> AsyncIterator[Doc]:
             f"copy_from takes a BucketDocument, a Beanie Document or a collection, not {source!r}. "
             "For readings that you already hold, use record_many()."
         )
+    if isinstance(source, Collection):
+        raise ArgumentError("copy_from needs a collection of an async client, not of MongoClient.")
     driver = Driver.canonical(source)
     _check_distinct(target, driver)
     if await driver.describe() is None:
@@ -46,9 +50,3 @@ def _check_distinct(target: Store, source: Driver) -> None:
         raise ArgumentError(
             f"{target.spec.name} cannot copy from its own collection. Give it a new Settings.name."
         )
-
-
-async def _read_model(source: type[HookedDocument]) -> AsyncIterator[Doc]:
-    """Through its reading model, so that its defaults, encoders and expiry apply."""
-    async for reading in ReadingQuery[Any](source._bucket_target(), None):
-        yield Copied({name: cleaned(value) for name, value in reading})

@@ -2,10 +2,11 @@ from datetime import datetime
 
 import pytest
 from beanie import Document
-from pydantic import Field
+from pydantic import BaseModel, Field
+from pymongo import MongoClient
 
-from beanie_bucket import BucketError, RecordResult
-from tests.support import at, reading
+from beanie_bucket import BucketDocument, BucketError, RecordResult, bucketed, computed
+from tests.support import Reading, at, reading
 
 SENT = [reading(m * 30, m, sensor) for m in range(5) for sensor in (1, 2)]
 
@@ -54,6 +55,105 @@ async def test_buckets_made_by_hand_go_by_each_readings_own_time(anywhere, array
     assert [(row.start_date, row.total) for row in rows] == [(at(0), 89), (at(60), 60)]
 
 
+HELD = [{"timestamp": at(m), "temperature": m} for m in range(3)]
+
+
+@pytest.mark.parametrize(
+    "bucket",
+    [
+        {"start_date": at(0), "tags": [], "measurements": HELD},
+        {"start_date": at(0), "tags": [], "samples": HELD},
+        {"peaks": HELD[2:], "measurements": HELD},
+        {"events": [{"timestamp": at(0), "text": "on"}], "samples": HELD},
+        {"timestamp": at(0), "samples": HELD},
+        {"timestamp": at(0), "temperature": 1, "measurements": HELD},
+    ],
+    ids=["tags", "tags, other name", "peaks", "events", "own time", "own time and value"],
+)
+async def test_the_list_of_readings_is_told_from_a_buckets_other_fields(anywhere, bucket):
+    emptied = {name: [] if value is HELD else value for name, value in bucket.items()}
+    source, model = anywhere.database["by_hand"], await anywhere.model()
+    await source.insert_many([{"sensor_id": 1} | each for each in (emptied, bucket)])
+    assert await model.copy_from(source) == RecordResult(inserted=3)
+    assert await model.find_readings().to_list() == [reading(m, m) for m in range(3)]
+
+
+async def test_a_flat_document_with_lists_is_one_reading(anywhere):
+    source, model = anywhere.database["flat"], await anywhere.model()
+    lists = {"measurements": [], "notes": [{"timestamp": at(9), "text": "checked"}]}
+    await source.insert_one(reading(0).model_dump() | lists)
+    await model.copy_from(source)
+    assert await model.find_readings().to_list() == [reading(0)]
+
+
+@pytest.mark.parametrize(
+    ("bucket", "message"),
+    [
+        ({"peaks": HELD[2:], "samples": HELD}, "its list 'peaks' or its list 'samples'"),
+        (HELD[0] | {"samples": HELD}, "its list 'samples' or the document itself"),
+        ({"start_date": at(0), "tags": [], "samples": [{"t": at(0)}]}, "timestamp"),
+    ],
+)
+async def test_a_document_whose_readings_are_in_doubt_is_named(anywhere, bucket, message):
+    source, model = anywhere.database["by_hand"], await anywhere.model()
+    await source.insert_one({"_id": 7, "sensor_id": 1} | bucket)
+    with pytest.raises(BucketError, match=f"^The source document with _id 7 .*{message}"):
+        await model.copy_from(source)
+
+
+async def test_a_computed_field_is_not_copied_into_readings_that_lack_its_namesake(anywhere):
+    class Pulsed(Reading):
+        pulses: int = 1
+
+    @bucketed("1h")
+    class Source(BucketDocument[Pulsed]):
+        sensor_id: int
+        pulses: int = computed.sum("pulses")
+
+    @bucketed("1d", storage=anywhere.storage)
+    class Target(BucketDocument[Pulsed]):
+        sensor_id: int
+
+    await anywhere.model(reading(0), reading(1), name="Source", storage="buckets")
+    await anywhere.start(Source, Target)
+    assert await Source.rebuild() == 1
+    await Target.copy_from(anywhere.database["Source"])
+    assert [each.pulses for each in await Target.find_readings().to_list()] == [1, 1]
+
+
+async def test_another_models_fields_match_by_name_or_alias(anywhere):
+    class Short(BaseModel):
+        sensor_id: int
+        timestamp: datetime
+        hum: int = Field(alias="h")
+        temperature: float = Field(alias="t")
+        battery: int = 100
+
+    class Long(Reading, extra="forbid"):
+        humidity: int | None = Field(None, alias="h")
+
+    @bucketed("1h")
+    class Source(BucketDocument[Short]):
+        sensor_id: int
+
+    @bucketed("1d", storage=anywhere.storage)
+    class Target(BucketDocument[Long]):
+        sensor_id: int
+
+    await anywhere.start(Source, Target)
+    await Source.record({"sensor_id": 1, "timestamp": at(0), "h": 50, "t": 7})
+    await Target.copy_from(Source)
+    (copied,) = await Target.find_readings().to_list()
+    assert (copied.humidity, copied.temperature) == (50, 7)
+
+
+async def test_a_view_can_reshape_the_source(site):
+    await site.database["old"].insert_one({"device": 1, "peaks": HELD[2:], "samples": HELD})
+    kept = {"$project": {"_id": 0, "sensor_id": "$device", "samples": 1}}
+    await site.database.command({"create": "view", "viewOn": "old", "pipeline": [kept]})
+    assert await (await site.model()).copy_from(site.database["view"]) == RecordResult(inserted=3)
+
+
 async def test_a_buckets_own_summary_does_not_fill_a_missing_value(anywhere):
     held = [
         {"timestamp": at(0), "temperature": 1, "humidity": 5},
@@ -61,8 +161,9 @@ async def test_a_buckets_own_summary_does_not_fill_a_missing_value(anywhere):
     ]
     source, model = anywhere.database["by_hand"], await anywhere.model()
     await source.insert_one({"sensor_id": 1, "humidity": 5, "measurements": held})
+    await source.insert_one({"sensor_id": 1, "humidity": 0, "measurements": HELD[2:]})
     await model.copy_from(source)
-    assert [each.humidity for each in await model.find_readings().to_list()] == [5, None]
+    assert [each.humidity for each in await model.find_readings().to_list()] == [5, None, None]
 
 
 async def test_models_copy_in_both_directions_with_offsets_and_ties(anywhere):
@@ -102,3 +203,5 @@ async def test_what_cannot_be_copied_safely_is_refused(anywhere):
         await source.copy_from(anywhere.database["source"])
     with pytest.raises(BucketError, match="use record_many"):
         await source.copy_from(SENT)
+    with MongoClient(connect=False) as blocking, pytest.raises(BucketError, match="async client"):
+        await source.copy_from(blocking["any"]["flat"])

@@ -187,3 +187,17 @@ async def test_a_bad_query_names_its_cause(model):
         await query.limit(1).delete()
     with pytest.raises(BucketError, match="size must be"):
         await query.page(0)
+
+
+async def test_python_cannot_drop_a_condition_in_silence(anywhere):
+    model = await anywhere.model(reading(0, 1), reading(1, 2), reading(2, 3))
+    value = model.reading.temperature
+    for combine in (
+        lambda: 2 <= value < 3,
+        lambda: model.sensor_id == 9 and value >= 2,
+        lambda: value != 1 or value > 2,
+    ):
+        with pytest.raises(BucketError, match="Python would drop a condition"):
+            combine()
+    assert await model.find_readings(value >= 2, value < 3).to_list() == [reading(1, 2)]
+    assert {value: 1}["temperature"] == 1
