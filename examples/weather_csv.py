@@ -39,7 +39,9 @@ class Weather(BucketDocument[Observation]):
 
 def read(path: str) -> pd.DataFrame:
     """Everything stays text, so that the reading model alone decides what is valid."""
-    frame = pd.read_csv(path, sep=None, engine="python", encoding="utf-8-sig", dtype=str)
+    frame = pd.read_csv(
+        path, sep=None, engine="python", encoding="utf-8-sig", dtype=str, skipinitialspace=True
+    )
     frame = frame.dropna(how="all").rename(columns=lambda name: name.strip().lower())
     if missing := [name for name in REQUIRED if name not in frame.columns]:
         raise ValueError(
