@@ -207,7 +207,7 @@ class Aggregate:
                 return [DECIMAL.divide(Decimal(s), n) if n else None for s, n in zip(*parts)]
             return [float(s / n) if n else None for s, n in zip(*parts)]
         if self.kind in ("first", "last"):
-            return [tagged and tagged[-1] for tagged in parts[0]]
+            return [tagged and from_stored(tagged[-1]) for tagged in parts[0]]
         return parts[0]
 
 

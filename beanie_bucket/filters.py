@@ -127,17 +127,21 @@ def _condition(spec: Spec, field: Field, condition: object) -> Doc:
         elif operator in (*MEMBERSHIPS, "$all"):
             if isinstance(operand, str | bytes | Mapping) or not hasattr(operand, "__iter__"):
                 raise ArgumentError(f"{operator} on {field.name!r} needs a list, not {operand!r}.")
-            checked[operator] = [
+            items = [
                 _condition(spec, field, item)
                 if operator == "$all" and isinstance(item, Mapping) and "$elemMatch" in item
                 else _operand(spec, field, item)
                 for item in operand
             ]
+            # An empty $all matches nothing on a server, but everything on the mock.
+            checked["$in" if operator == "$all" and not items else operator] = items
         elif operator == "$not":
             checked[operator] = _condition(spec, field, operand)
         elif _OTHER_OPERATORS.fullmatch(str(operator)):
-            if operand is not None:  # Beanie's RegEx gives its options even when there are none
-                checked[operator] = encoded(operand)
+            if operator == "$options" and "$regex" in condition and operand is None:
+                continue  # Beanie's RegEx gives its options even when there are none
+            _check_applies(spec, field, operator, operand)
+            checked[operator] = encoded(operand)
         else:
             raise ArgumentError(f"{operator!r} on {field.name!r} is not a filter operator.")
     return checked
@@ -150,6 +154,14 @@ def _element_filter(spec: Spec, field: Field, given: object) -> Doc:
         return _condition(spec, field, given)
     clauses = _clauses(spec, given, 0, f"{field.name}.")
     return all_of([relocate(c, lambda path: path[len(field.path) + 1 :]) for c in clauses])
+
+
+def _check_applies(spec: Spec, field: Field, operator: str, operand: object) -> None:
+    if operand is None:
+        raise ArgumentError(f"{operator} on {field.name!r} needs a value, not None.")
+    textless = field.type.kind in SCALARS - {Kind.TEXT, Kind.ENUM}
+    if operator == "$regex" and textless and not spec.codec.has_own_encoder(field):
+        raise ArgumentError(f"$regex matches only text, and {field.name!r} is {field.type}.")
 
 
 def _check_ordered(spec: Spec, field: Field, stored: object) -> None:
@@ -179,12 +191,20 @@ def _operand(spec: Spec, field: Field, given: object) -> Any:
             is_pattern = isinstance(value, re.Pattern | Regex)
             value = value if is_pattern else _adapter(str).validate_python(value)
         elif held.kind in SCALARS or held.kind is Kind.MODEL or held.item:
+            if held.kind in (Kind.TIME, Kind.DATE):
+                check_not_compact_date(value)
             value = _adapter(held.annotation).validate_python(value, by_alias=True, by_name=True)
-        return spec.codec.encode(value)
+        stored = spec.codec.encode(value)
     except (ValueError, ArithmeticError) as error:
         raise ArgumentError(
             f"{field.name!r} is {field.type} and cannot be compared with {given!r}."
         ) from error
+    if isinstance(value, set | frozenset) and len(value) > 1:
+        raise ArgumentError(
+            f"A set is stored in no fixed order, so {field.name!r} cannot be compared with one. "
+            "Use $all and $size."
+        )
+    return stored
 
 
 def _instant(spec: Spec, given: object) -> datetime:

@@ -13,7 +13,6 @@ from beanie_bucket.clients import unwrap
 from beanie_bucket.declaration import Options, check_computed, compile_spec
 from beanie_bucket.errors import BucketError, DeclarationError
 from beanie_bucket.hooks import definition, reads
-from beanie_bucket.hooks.expressions import Expression
 from beanie_bucket.hooks.startup import PendingCollection
 from beanie_bucket.ingest.commit import Committer
 from beanie_bucket.query.rows import row_model
@@ -136,8 +135,6 @@ class HookedDocument(Document):
             cls.__bucket_committer__ = None
             raise
         super().set_collection(pending.collection)  # type: ignore[no-untyped-call]
-        for declared in spec.key.values():
-            setattr(cls, declared.name, Expression(declared.stored))  # type: ignore[no-untyped-call]
 
     @model_validator(mode="before")
     @classmethod

@@ -1,4 +1,4 @@
-"""Query expressions for a reading's fields: Beanie's, except that they have no truth value.
+"""`Model.reading`: query expressions that are Beanie's, except that they have no truth value.
 
 Python evaluates `a and b`, and so `low <= field < high`, to `b` alone if `a` counts as true.
 Beanie's comparisons do, and a query or a delete would silently lose a condition.
@@ -28,7 +28,10 @@ def _truth(comparison: Any) -> bool:
 
 @cache
 def _without_truth(operator: type) -> type:
-    return type(operator.__name__, (operator,), {"__bool__": _truth})
+    def as_beanies(comparison: Any) -> Any:
+        return operator, (str(comparison.field), comparison.other)
+
+    return type(operator.__name__, (operator,), {"__bool__": _truth, "__reduce__": as_beanies})
 
 
 def _guarded(method: Callable[[Any, Any], Any]) -> Any:

@@ -6,11 +6,12 @@ from decimal import Context, Decimal
 from enum import Enum
 from typing import Any, get_args
 
+from bson import Int64
 from pydantic import BaseModel
 from pydantic_core import to_json, to_jsonable_python
 
 from beanie_bucket.errors import UnsupportedError
-from beanie_bucket.fields import Kind, Type, stored_fields
+from beanie_bucket.fields import SCALARS, Kind, Type, stored_fields
 
 
 def require(extra: str) -> None:
@@ -33,7 +34,7 @@ class Table:
             values = [getattr(row, name) for row in rows]
             # A decimal's scale depends on all the values, so such columns are converted last.
             settled = held.kind in _SETTLED
-            self._columns[name].append(self._array(held, values) if settled else values)
+            self._columns[name].append(self._column(name, values) if settled else values)
 
     def to_arrow(self) -> Any:
         import pyarrow as pa
@@ -42,7 +43,7 @@ class Table:
         for name, held in self._types.items():
             pieces = self._columns[name]
             if held.kind not in _SETTLED or not pieces:
-                pieces = [self._array(held, [value for piece in pieces for value in piece])]
+                pieces = [self._column(name, [value for piece in pieces for value in piece])]
             columns[name] = pa.chunked_array(pieces)
         return pa.table(columns)
 
@@ -50,7 +51,7 @@ class Table:
         import pandas as pd
 
         table = self.to_arrow()
-        frame = table.to_pandas()
+        frame = table.to_pandas(integer_object_nulls=True)
         nullable = {"int64": pd.Int64Dtype(), "bool": pd.BooleanDtype()}
         for name, held in self._types.items():
             # Otherwise one None would turn whole numbers into floats.
@@ -63,11 +64,24 @@ class Table:
 
         return pl.from_arrow(self.to_arrow())
 
+    def _column(self, name: str, values: list[Any]) -> Any:
+        try:
+            return self._array(self._types[name], values)
+        except (ArithmeticError, ValueError) as error:
+            raise UnsupportedError(
+                f"A value of {name!r} does not fit a frame, whose numbers have 64 bits or 38 "
+                f"digits: {error}. Use to_list()."
+            ) from error
+
     def _array(self, held: Type, values: list[Any]) -> Any:
         import pyarrow as pa
 
         missing = [value is None for value in values]
         present = [value for value in values if value is not None]
+        if held.kind is Kind.ANY:
+            if not present:
+                return pa.nulls(len(values))
+            held = _type_of_all(present)
         if (
             held.kind is Kind.MODEL
             and (fields := stored_fields(held.annotation))
@@ -108,21 +122,21 @@ class Table:
             Kind.DATE: pa.date32(),
             Kind.DURATION: pa.duration("us"),
         }.get(held.kind, pa.binary() if held.annotation is bytes else None)
-        if (
-            kind is None
-            and held.kind is Kind.ANY
-            and all(isinstance(v, int | float) for v in present)
-        ):
-            return pa.array(values)
         if kind is None:
             return pa.array([None if value is None else _text(value) for value in values], "string")
-        try:
-            return pa.array(values, kind)
-        except OverflowError as error:
-            raise UnsupportedError("A sum is past a frame's 64 bits. Use to_list().") from error
+        return pa.array(values, kind)
 
 
 _SETTLED = frozenset({Kind.BOOL, Kind.INT, Kind.FLOAT, Kind.TEXT, Kind.TIME, Kind.ID})
+
+
+def _type_of_all(values: list[Any]) -> Type:
+    """For a column without a declared type: the one that holds each value exactly, if any does."""
+    types = {int if type(value) is Int64 else type(value) for value in values}
+    if types == {int, float} and all(float(value) == value for value in values):
+        return Type.of(float)
+    held = Type.of(types.pop() if len(types) == 1 else Any)
+    return held if held.kind in SCALARS else Type.of(Any)
 
 
 def _text(value: Any) -> str:

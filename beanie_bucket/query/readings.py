@@ -53,7 +53,8 @@ class ReadingQuery(FrameQuery[R]):
 
     def limit(self, n: int) -> "ReadingQuery[R]":
         """At most the first `n` readings. `limit(0)` gives none."""
-        return self._with(_limit=check_count("limit", n, 2**31 - 1, least=0))
+        n = check_count("limit", n, 2**31 - 1, least=0)
+        return self._with(_limit=n if self._limit is None else min(n, self._limit))
 
     async def count(self) -> int:
         """The number of readings that `to_list()` would give."""

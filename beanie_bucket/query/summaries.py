@@ -158,7 +158,8 @@ class SummaryQuery(FrameQuery[Summary]):
         if not (period and self._fill):
             return
         series = [list(own) for _, own in groupby(rows, itemgetter(0))]
-        spans = [(selection.start or s[0][1], selection.end or s[-1][1] + TICK) for s in series]
+        first = selection.start and period.window(selection.start)[0]
+        spans = [(first or s[0][1], selection.end or s[-1][1] + TICK) for s in series]
         filling.check_size(sum(filling.count_windows(period, *span) for span in spans))
         for own, span in zip(series, spans):
             starts = (start for start, _ in period.windows(*span))
@@ -241,7 +242,8 @@ def _added_fields(
     if not isinstance(fields, Mapping):
         raise ArgumentError("fields takes a dict, such as {'low': computed.min('temperature')}.")
     added = {}
-    for name, computed in fields.items():
+    for given, computed in fields.items():
+        name = str(given)
         if not isinstance(computed, Computed):
             raise ArgumentError(f"fields[{name!r}] must be one of computed.*, not {computed!r}.")
         if name in taken or hasattr(Summary, name) or not name.isidentifier() or name[0] == "_":

@@ -4,6 +4,7 @@ The mock lacks much of what our commands use, so this store fetches whole bucket
 only, and summarises in Python. The stored documents and the answers are the same.
 """
 
+import re
 from collections.abc import AsyncGenerator, Iterable, Sequence
 from dataclasses import replace
 from datetime import datetime
@@ -15,7 +16,7 @@ from mongomock.filtering import filter_applies
 from pymongo.errors import DuplicateKeyError
 
 from beanie_bucket.commands import prefilter, readings, writes
-from beanie_bucket.errors import BucketError, UnsupportedError
+from beanie_bucket.errors import ArgumentError, BucketError, UnsupportedError
 from beanie_bucket.fields import Kind, Type, stored_fields, stored_name
 from beanie_bucket.partials import Chunks, Grouping, Stream, folded
 from beanie_bucket.results import Stats
@@ -151,8 +152,11 @@ class MockStore(BucketStore):
         for path in {path for clause in selection.values for path in paths_in(clause)}:
             for flat in flats:
                 _drop_null_parent(flat, path)
-        with our_errors():
-            return [place for place, flat in enumerate(flats) if filter_applies(condition, flat)]
+        try:
+            with our_errors():
+                return [i for i, flat in enumerate(flats) if filter_applies(condition, flat)]
+        except re.error as error:
+            raise ArgumentError(f"{error.pattern!r} is no regular expression: {error}.") from error
 
     def _completed(self, model: Any, stored: Doc) -> Doc:
         """With the defaults of fields that were added after it was stored."""

@@ -66,14 +66,16 @@ HELD = [{"timestamp": at(m), "temperature": m} for m in range(3)]
         {"peaks": HELD[2:], "measurements": HELD},
         {"events": [{"timestamp": at(0), "text": "on"}], "samples": HELD},
         {"timestamp": at(0), "samples": HELD},
-        {"timestamp": at(0), "temperature": 1, "measurements": HELD},
+        {"timestamp": at(0), "measurements": HELD},
+        {"measurements": [], "samples": HELD},
     ],
-    ids=["tags", "tags, other name", "peaks", "events", "own time", "own time and value"],
+    ids=["tags", "tags, other name", "peaks", "events", "own time", "own time, usual name", "both"],
 )
 async def test_the_list_of_readings_is_told_from_a_buckets_other_fields(anywhere, bucket):
     emptied = {name: [] if value is HELD else value for name, value in bucket.items()}
     source, model = anywhere.database["by_hand"], await anywhere.model()
-    await source.insert_many([{"sensor_id": 1} | each for each in (emptied, bucket)])
+    emptied = {name: value for name, value in emptied.items() if name not in ("peaks", "events")}
+    await source.insert_many([{"sensor_id": 1} | each for each in (*[emptied] * 30, bucket)])
     assert await model.copy_from(source) == RecordResult(inserted=3)
     assert await model.find_readings().to_list() == [reading(m, m) for m in range(3)]
 
@@ -92,6 +94,10 @@ async def test_a_flat_document_with_lists_is_one_reading(anywhere):
         ({"peaks": HELD[2:], "samples": HELD}, "its list 'peaks' or its list 'samples'"),
         (HELD[0] | {"samples": HELD}, "its list 'samples' or the document itself"),
         ({"start_date": at(0), "tags": [], "samples": [{"t": at(0)}]}, "timestamp"),
+        (HELD[0] | {"measurements": HELD}, "its list 'measurements' or the document itself"),
+        (HELD[0] | {"measurements": [{"t": at(0)}]}, "or the document itself"),
+        ({"timestamp": at(0), "samples": [{"t": at(0), "temperature": 1}]}, "timestamp"),
+        ({"timestamp": at(0), "samples": [{"timestamp": at(0), "t": 1}]}, "or the document itself"),
     ],
 )
 async def test_a_document_whose_readings_are_in_doubt_is_named(anywhere, bucket, message):
@@ -99,6 +105,42 @@ async def test_a_document_whose_readings_are_in_doubt_is_named(anywhere, bucket,
     await source.insert_one({"_id": 7, "sensor_id": 1} | bucket)
     with pytest.raises(BucketError, match=f"^The source document with _id 7 .*{message}"):
         await model.copy_from(source)
+
+
+@pytest.mark.parametrize(
+    ("second", "message"),
+    [
+        ({"timestamp": at(9)}, "no list 'measurements'"),
+        ({"humidity": 5, "measurements": [HELD[0] | {"humidity": 5}]}, "may be a summary"),
+    ],
+)
+async def test_a_bucket_that_contradicts_an_earlier_one_is_named(anywhere, second, message):
+    source, model = anywhere.database["by_hand"], await anywhere.model()
+    first = {"humidity": 0, "measurements": HELD}
+    await source.insert_many(
+        [{"_id": n, "sensor_id": 1} | b for n, b in enumerate([first, second])]
+    )
+    with pytest.raises(BucketError, match=f"_id 1 .*{message}"):
+        await model.copy_from(source)
+
+
+async def test_a_beanie_bucket_brings_its_items_aliases_and_defaults(anywhere):
+    class Item(BaseModel):
+        timestamp: datetime = Field(alias="t")
+        degrees: float = Field(7, alias="temperature")
+        humidity: int | None = Field(None, alias="h")
+
+    class ByHand(Document):
+        sensor_id: int
+        humidity: int = 0
+        items: list[Item]
+
+    await anywhere.start(ByHand)
+    items = [{"t": at(0), "h": 40}, {"t": at(1), "temperature": 8}]
+    await anywhere.database["ByHand"].insert_one({"sensor_id": 1, "items": items})
+    model = await anywhere.model()
+    await model.copy_from(ByHand)
+    assert await model.find_readings().to_list() == [reading(0, 7, humidity=40), reading(1, 8)]
 
 
 async def test_a_computed_field_is_not_copied_into_readings_that_lack_its_namesake(anywhere):
@@ -152,6 +194,15 @@ async def test_a_view_can_reshape_the_source(site):
     kept = {"$project": {"_id": 0, "sensor_id": "$device", "samples": 1}}
     await site.database.command({"create": "view", "viewOn": "old", "pipeline": [kept]})
     assert await (await site.model()).copy_from(site.database["view"]) == RecordResult(inserted=3)
+
+
+async def test_a_view_can_add_a_field_to_another_models_buckets(site):
+    await site.model(reading(0), name="old")
+    stages = [{"$addFields": {"humidity": 9}}, {"$project": {"measurements.humidity": 0}}]
+    await site.database.command({"create": "view", "viewOn": "old", "pipeline": stages})
+    model = await site.model()
+    await model.copy_from(site.database["view"])
+    assert await model.find_readings().to_list() == [reading(0, humidity=9)]
 
 
 async def test_a_buckets_own_summary_does_not_fill_a_missing_value(anywhere):

@@ -1,15 +1,17 @@
 import base64
+import pickle
 import re
+from datetime import datetime
 
 import bson
 import pytest
-from beanie.operators import Exists, In, Nor, Not, Or
+from beanie.operators import Exists, In, Nor, Not, Or, RegEx
 
-from beanie_bucket import BucketError
+from beanie_bucket import BucketDocument, BucketError, bucketed
 from beanie_bucket.query.paging import Pager
 from tests import oracle
 from tests.backends import PARTIAL_DELETES
-from tests.support import T0, at, reading, temperatures
+from tests.support import T0, Reading, at, reading, temperatures
 
 SENT = [reading(m * 20, m, sensor, m % 4 or None) for m in range(12) for sensor in (3, 1, 2)]
 TRADES = [reading(0, price) for price in (30, 10, 50, 20, 40)]
@@ -194,10 +196,44 @@ async def test_python_cannot_drop_a_condition_in_silence(anywhere):
     value = model.reading.temperature
     for combine in (
         lambda: 2 <= value < 3,
-        lambda: model.sensor_id == 9 and value >= 2,
+        lambda: model.reading.sensor_id == 9 and value >= 2,
         lambda: value != 1 or value > 2,
     ):
         with pytest.raises(BucketError, match="Python would drop a condition"):
             combine()
     assert await model.find_readings(value >= 2, value < 3).to_list() == [reading(1, 2)]
     assert {value: 1}["temperature"] == 1
+    assert await model.find_readings(pickle.loads(pickle.dumps(value > 2))).count() == 1
+
+
+async def test_a_second_limit_cannot_widen_a_query(anywhere):
+    query = (await anywhere.model(*map(reading, range(3)))).find_readings()
+    assert await query.limit(1).limit(5).count() == await query.limit(5).limit(1).count() == 1
+
+
+async def test_a_filter_that_would_match_by_accident_is_refused(anywhere):
+    class Labelled(Reading):
+        label: str = "a"
+        flags: set[str] = {"x", "y"}
+        checked: datetime = at(0)
+
+    @bucketed("1h", storage=anywhere.storage)
+    class Model(BucketDocument[Labelled]):
+        sensor_id: int
+
+    await anywhere.start(Model)
+    await Model.record(dict(reading(0)))
+    for condition, message in [
+        (RegEx("label", None), "needs a value"),
+        ({"label": {"$exists": None}}, "needs a value"),
+        ({"label": {"$options": None}}, "needs a value"),
+        ({"label": {"$regex": "("}}, "(?i)regular expression"),
+        ({"temperature": {"$regex": "2"}}, "only text"),
+        ({"checked": {"$gte": "20240102"}}, "cannot be compared"),
+        ({"flags": {"x", "y"}}, "no fixed order"),
+    ]:
+        with pytest.raises(BucketError, match=message):
+            await Model.find_readings(condition).count()
+    assert await Model.find_readings(RegEx("label", "a")).count() == 1
+    assert await Model.find_readings({"flags": {"$all": ["y", "x"], "$size": 2}}).count() == 1
+    assert await Model.find_readings({"flags": {"$all": []}}).count() == 0

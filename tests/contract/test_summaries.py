@@ -2,6 +2,7 @@ import math
 import random
 import time
 from datetime import timedelta
+from itertools import groupby, pairwise
 
 import pandas as pd
 import pytest
@@ -154,6 +155,11 @@ async def test_random_questions_match_a_plain_python_model(anywhere, granularity
         rows = await query.summarize(every, tz=zone, by=by).to_list()
         expected = oracle.summarize(chosen, every, zone, by)
         assert oracle.dumped(rows, dates=bool(every)) == expected, question
+        if every in ("3h", "1d", "1w", "1mo"):
+            filled = await query.summarize(every, tz=zone, by=by, fill="null").to_list()
+            assert [row for row in filled if row.transaction_count] == rows, question
+            for _, series in groupby(filled, lambda row, by=by: [getattr(row, f) for f in by]):
+                assert all(a.end_date == b.start_date for a, b in pairwise(series)), question
 
 
 async def test_fill_never_invents_amounts(anywhere):
@@ -174,6 +180,14 @@ async def test_fill_never_invents_amounts(anywhere):
     assert rows[2].driest == pytest.approx(4 / 3)
     open_start = model.find_readings().between(None, at(300)).summarize("1h", fill="null")
     assert await values(open_start, "sensor_id") == [1, 1, 1, 1, 2, 2, 2]
+
+
+async def test_fill_copes_with_a_series_that_ends_in_the_window_that_the_range_cuts(anywhere):
+    model = await anywhere.model(reading(45), reading(150, sensor=2))
+    rows = await model.find_readings().between(at(30)).summarize("1h", fill="null").to_list()
+    assert [(row.sensor_id, row.start_date, row.transaction_count) for row in rows] == [
+        *((1, at(0), 1), (2, at(0), 0), (2, at(60), 0), (2, at(120), 1))
+    ]
 
 
 async def test_a_fill_that_is_too_large_is_refused(anywhere):

@@ -1,0 +1,166 @@
+"""Finds the readings in a foreign document: it is one itself, or holds a list of them.
+
+Nothing is guessed, since the source is likely to be dropped afterwards. A document that could be
+read in two ways is an error.
+"""
+
+from collections.abc import Iterator, Mapping
+from datetime import datetime, timedelta, timezone
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic.fields import FieldInfo
+
+from beanie_bucket.codec import OFFSET, UNSTEADY, steady_default
+from beanie_bucket.errors import ArgumentError
+from beanie_bucket.fields import Kind, Type, stored_name
+from beanie_bucket.spec import META, Spec, key_names_in
+from beanie_bucket.values import Doc, dig
+
+# A document's shape is the name of its list of readings, or this.
+_FLAT = "$self"
+
+
+def paths_by_name(spec: Spec) -> dict[str, str]:
+    """Each name that a field of the reading goes by, and the field's stored name."""
+    paths = {declared.stored: field.path for field, declared in spec.key.items()}
+    for field in spec.codec.fields:
+        alias = spec.codec.model.model_fields[field.name].validation_alias
+        for name in (*getattr(alias, "choices", [alias]), field.name, field.path):
+            if isinstance(name, str):
+                paths[name] = field.path
+    return paths
+
+
+class _Level:
+    """Reads a document, or a list's items, given the source's declaration of them if it has one."""
+
+    def __init__(self, spec: Spec, declared: Mapping[str, FieldInfo]) -> None:
+        self._codec = spec.codec
+        self.paths = paths_by_name(spec)
+        self.defaults: Doc = {}
+        for name, info in declared.items():
+            stored = stored_name(name, info)
+            if name != "id" and (path := self.paths.get(stored) or self.paths.get(name)):
+                self.paths[stored] = path
+                if not info.is_required() and (default := steady_default(info)) is not UNSTEADY:
+                    self.defaults[path] = default
+
+    def fields(self, document: object) -> Doc:
+        if not isinstance(document, Mapping):
+            return {}
+        found = {self.paths[name]: value for name, value in document.items() if name in self.paths}
+        if self._codec.allows_extra:
+            known = {*self.paths, "_id", "_class_id", "revision_id"}
+            known |= {OFFSET} if self._codec.keep_offset else set()
+            found |= {name: value for name, value in document.items() if name not in known}
+        return found
+
+
+class Shapes:
+    def __init__(self, spec: Spec, collection: Doc, model: type[BaseModel] | None) -> None:
+        """`collection` is the source's entry in `listCollections`."""
+        native = dig(collection, "options.timeseries") or {}
+        self._spec, self._is_view = spec, collection.get("type") == "view"
+        self._meta = native.get("metaField", META)
+        self._scalar_meta = spec.key_paths[0] if native and len(spec.key) == 1 else None
+        self._values = {f.path for f in spec.codec.fields} - {spec.time, *spec.key_paths}
+        declared = dict(model.model_fields) if model else {}
+        types = {stored_name(name, f): Type.of(f.annotation) for name, f in declared.items()}
+        self._top = _Level(spec, {**_fields_of(types.get(self._meta)), **declared})
+        self._items = {name: _Level(spec, _fields_of(held.item)) for name, held in types.items()}
+        self._any_item = _Level(spec, {})
+        if native:
+            self._top.paths.setdefault(native["timeField"], spec.time)
+        self._usual: str | None = None
+        self._summarised: set[str] = set()
+        self._inherited: set[str] = set()
+
+    def learn_from(self, document: Doc) -> bool:
+        """Take its shape, if it shows one, for documents that do not, such as an empty bucket."""
+        self._usual = self._shape(document, self._own(document))
+        return self._usual is not None
+
+    def readings(self, document: Doc) -> Iterator[Doc]:
+        own = self._own(document)
+        unshown = "measurements" if document.get("measurements") == [] else _FLAT
+        shape = self._shape(document, own) or self._usual or unshown
+        own = self._top.defaults | own
+        if shape == _FLAT:
+            yield self._with_offset(own, document)
+            return
+        if not isinstance(items := document.get(shape), list):
+            raise _doubt(document, f"unlike others, it has no list {shape!r}")
+        level = self._items.get(shape, self._any_item)
+        found = [level.defaults | level.fields(item) for item in items]
+        shared = self._shared(document, own, set[str]().union(*found)) if found else {}
+        for fields, item in zip(found, items):
+            yield self._with_offset(shared | fields, item)
+
+    def _own(self, document: Doc) -> Doc:
+        own, meta = self._top.fields(document), document.get(self._meta)
+        if isinstance(meta, Mapping):
+            own = self._top.fields(meta) | own
+        elif meta is not None and self._scalar_meta:
+            own.setdefault(self._scalar_meta, meta)
+        else:
+            return own
+        if self._meta not in self._top.paths:
+            own.pop(self._meta, None)  # it is no extra field
+        return own
+
+    def _shape(self, document: Doc, own: Doc) -> str | None:
+        if "_bucket" in document and isinstance(document.get("measurements"), list):
+            return "measurements"
+        time, lists = self._spec.time, {}
+        for name, value in document.items():
+            if isinstance(value, list) and name not in self._top.paths:
+                level = self._items.get(name, self._any_item)
+                if items := [level.fields(item) for item in value if isinstance(item, Mapping)]:
+                    lists[name] = set[str]().union(*items)
+        timed = [name for name, held in lists.items() if time in held]
+        shapes = [name for name, held in lists.items() if held & self._values]
+        shapes = ["measurements"] if "measurements" in lists else shapes
+        if time in own and (self._values & own.keys() or not (self._values or timed or shapes)):
+            shapes.append(_FLAT)
+        elif not shapes and timed:  # only times: readings without values, or a reading's notes
+            shapes = [*timed, _FLAT] if time in own else timed
+        if len(shapes) > 1:
+            places = ["the document itself" if s == _FLAT else f"its list {s!r}" for s in shapes]
+            raise _doubt(document, f"its readings could be {' or '.join(places)}")
+        return next(iter(shapes), None)
+
+    def _shared(self, document: Doc, own: Doc, held: set[str]) -> Doc:
+        """What readings take from their bucket: never its dates, nor its summary of them."""
+        values = self._values & own.keys()
+        if (layout := dig(document, "_bucket.layout")) and not self._is_view:
+            values &= {self._top.paths.get(name) for name in key_names_in(layout)}
+        self._summarised |= values & held
+        if mistaken := self._summarised & self._inherited:
+            raise _doubt(
+                document,
+                f"both it and its readings have {mistaken.pop()!r}, so that may be a summary, "
+                "which the readings copied so far have been given as their own",
+            )
+        values -= self._summarised
+        self._inherited |= values
+        return {path: own[path] for path in (*values, *self._spec.key_paths) if path in own}
+
+    def _with_offset(self, flat: Doc, stored: Any) -> Doc:
+        time = flat.get(self._spec.time)
+        if self._spec.codec.keep_offset and isinstance(time, datetime):
+            minutes = stored.get(OFFSET)
+            if isinstance(minutes, int) and abs(minutes) < 24 * 60:
+                flat[self._spec.time] = time.astimezone(timezone(timedelta(minutes=-minutes)))
+        return flat
+
+
+def _fields_of(held: Type | None) -> Mapping[str, FieldInfo]:
+    return held.annotation.model_fields if held and held.kind is Kind.MODEL else {}
+
+
+def _doubt(document: Doc, reason: str) -> ArgumentError:
+    return ArgumentError(
+        f"The source document with _id {document.get('_id')!r} cannot be copied: {reason}. Copy "
+        "from a view that leaves no doubt, or pass the readings to record_many()."
+    )
