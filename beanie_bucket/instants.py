@@ -4,6 +4,7 @@ That is the form in which the driver decodes a date, so stored and new readings 
 conversion. Only this module turns them into and out of the aware datetimes that users see.
 """
 
+import re
 from collections.abc import Sequence
 from datetime import datetime, timedelta, timezone
 from functools import cache
@@ -15,6 +16,11 @@ TICK = timedelta(milliseconds=1)
 # The margin to datetime's own limits leaves room for any window and offset around a reading.
 EARLIEST = datetime(1000, 1, 1)
 LATEST = datetime(9000, 1, 1)
+
+# Ten digits could be a date and an hour too, but are how everyone writes an epoch.
+_COMPACT = re.compile(r"\d{4}|\d{6}|\d{8}|(19|20)\d\d[01]\d[0-3]\d[0-2]\d([0-5]\d){1,2}")
+USUAL_YEARS = range(1977, 2500)
+"""No compact date, taken for an epoch, falls in these."""
 
 _EPOCH = datetime(1970, 1, 1)
 _AWARE_EPOCH = _EPOCH.replace(tzinfo=UTC)
@@ -50,8 +56,8 @@ def to_instants(moments: Sequence[datetime], *, allow_naive: bool) -> list[datet
 
 
 def check_not_compact_date(given: object) -> None:
-    """Pydantic would take "20240330" or "2024" for seconds since 1970."""
-    if isinstance(given, str) and given.isdigit() and len(given) in (4, 6, 8):
+    """Pydantic would take "2024", "20240330" or "20240330101500" for an epoch."""
+    if isinstance(given, str) and _COMPACT.fullmatch(given):
         raise ValueError(
             f"{given!r} could be a date or an epoch; write it as YYYY-MM-DD or a number"
         )

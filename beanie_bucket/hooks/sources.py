@@ -22,7 +22,7 @@ async def source_of(target: Store, source: Any) -> AsyncIterator[Doc]:
         _check_distinct(target, source._bucket_store().driver)
         other = source._bucket_target()
         readings = aiter(ReadingQuery[Any](other, None))
-        return read_models(target.spec, readings, other.spec.codec.model)
+        return read_models(target.spec, other.spec, readings)
     if isinstance(source, type) and issubclass(source, Document):
         model = source
         getter = getattr(model, "get_pymongo_collection", None) or model.get_motor_collection

@@ -5,9 +5,10 @@ from contextlib import aclosing
 
 from pydantic import BaseModel
 
+from beanie_bucket.errors import ArgumentError
 from beanie_bucket.fields import stored_name
 from beanie_bucket.ingest.cleaning import cleaned
-from beanie_bucket.ingest.shapes import Shapes, paths_by_name
+from beanie_bucket.ingest.shapes import Shapes, paths_by_name, value_paths
 from beanie_bucket.spec import Spec
 from beanie_bucket.stores.base import each
 from beanie_bucket.stores.driver import Driver
@@ -23,14 +24,22 @@ class Copied(Doc):
 
 
 async def read_models(
-    spec: Spec, readings: AsyncIterator[BaseModel], model: type[BaseModel]
+    spec: Spec, source: Spec, readings: AsyncIterator[BaseModel]
 ) -> AsyncIterator[Doc]:
     """Another model's readings, as its defaults, encoders and expiry give them."""
-    paths = paths_by_name(spec)
+    paths, model, values = paths_by_name(spec), source.codec.model, value_paths(spec)
     matched = set(map(paths.get, model.model_fields))
     for name, info in model.model_fields.items():
         if (path := paths.get(stored_name(name, info))) and path not in matched:
             paths.setdefault(name, path)
+    matched = set(map(paths.get, model.model_fields))
+    if spec.time not in matched:
+        paths[source.codec.time.name] = spec.time
+    if values and not (values & matched or source.codec.allows_extra or spec.codec.allows_extra):
+        raise ArgumentError(
+            f"The readings of {source.name} have none of {sorted(values)}. Give the fields the "
+            "same name or alias, or pass the readings to record_many()."
+        )
     async for reading in readings:
         yield Copied(
             (paths.get(name, name), cleaned(value))

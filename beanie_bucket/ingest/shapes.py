@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from datetime import datetime, timedelta, timezone
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import AliasPath, BaseModel
 from pydantic.fields import FieldInfo
 
 from beanie_bucket.codec import OFFSET, UNSTEADY, steady_default
@@ -29,7 +29,13 @@ def paths_by_name(spec: Spec) -> dict[str, str]:
         for name in (*getattr(alias, "choices", [alias]), field.name, field.path):
             if isinstance(name, str):
                 paths[name] = field.path
+            elif isinstance(name, AliasPath):  # validation takes the value out of it
+                paths.setdefault(str(name.path[0]), str(name.path[0]))
     return paths
+
+
+def value_paths(spec: Spec) -> set[str]:
+    return set(paths_by_name(spec).values()) - {spec.time, *spec.key_paths}
 
 
 class _Level:
@@ -63,8 +69,7 @@ class Shapes:
         native = dig(collection, "options.timeseries") or {}
         self._spec, self._is_view = spec, collection.get("type") == "view"
         self._meta = native.get("metaField", META)
-        self._scalar_meta = spec.key_paths[0] if native and len(spec.key) == 1 else None
-        self._values = {f.path for f in spec.codec.fields} - {spec.time, *spec.key_paths}
+        self._values = value_paths(spec)
         declared = dict(model.model_fields) if model else {}
         types = {stored_name(name, f): Type.of(f.annotation) for name, f in declared.items()}
         self._top = _Level(spec, {**_fields_of(types.get(self._meta)), **declared})
@@ -72,16 +77,34 @@ class Shapes:
         self._any_item = _Level(spec, {})
         if native:
             self._top.paths.setdefault(native["timeField"], spec.time)
+        meta_is_key = native and len(spec.key) == 1 and self._meta not in self._top.paths
+        self._scalar_meta = spec.key_paths[0] if meta_is_key else None
         self._usual: str | None = None
+        self._has_values = not self._values
         self._summarised: set[str] = set()
         self._inherited: set[str] = set()
 
     def learn_from(self, document: Doc) -> bool:
-        """Take its shape, if it shows one, for documents that do not, such as an empty bucket."""
-        self._usual = self._shape(document, self._own(document))
-        return self._usual is not None
+        """Whether this is enough to read documents that show no shape, such as an empty bucket."""
+        if shape := self._shape(document, self._own(document)):
+            self._usual = self._usual or shape
+        if shape or self._top.defaults:
+            flats = self._readings(document) if shape else [self._top.defaults]
+            named = {self._spec.time, *self._spec.key_paths}
+            self._has_values |= any(flat.keys() - named for flat in flats)
+        return self._has_values and self._usual is not None
 
     def readings(self, document: Doc) -> Iterator[Doc]:
+        required = self._spec.codec.model.model_fields[self._spec.codec.time.name].is_required()
+        for flat in self._readings(document):
+            # A reading made of defaults would pass validation, and hide what was not understood.
+            if not (required or self._spec.time in flat):
+                raise _doubt(document, f"a reading in it has no {self._spec.time!r}")
+            if not self._has_values and self._spec.time in flat:
+                raise _doubt(document, f"neither it nor another has any of {sorted(self._values)}")
+            yield flat
+
+    def _readings(self, document: Doc) -> Iterator[Doc]:
         own = self._own(document)
         unshown = "measurements" if document.get("measurements") == [] else _FLAT
         shape = self._shape(document, own) or self._usual or unshown
@@ -120,7 +143,8 @@ class Shapes:
                     lists[name] = set[str]().union(*items)
         timed = [name for name, held in lists.items() if time in held]
         shapes = [name for name, held in lists.items() if held & self._values]
-        shapes = ["measurements"] if "measurements" in lists else shapes
+        if "measurements" in lists:
+            shapes = sorted({"measurements", *set(shapes).intersection(timed)})
         if time in own and (self._values & own.keys() or not (self._values or timed or shapes)):
             shapes.append(_FLAT)
         elif not shapes and timed:  # only times: readings without values, or a reading's notes

@@ -3,7 +3,9 @@
 import asyncio
 import copy
 import time
+from collections import deque
 from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Mapping, Sequence
+from datetime import datetime
 from itertools import islice
 from typing import Any
 
@@ -11,15 +13,27 @@ from pydantic import BaseModel
 
 from beanie_bucket.errors import ArgumentError
 from beanie_bucket.ingest import frames
+from beanie_bucket.ingest.columns import DEEPEST
 
 _SECONDS_TO_CLOSE = 1.0
+_UNCHANGING = frozenset({bool, int, float, str, datetime, type(None)})
 
 
-def _snapshot(row: Any) -> Any:
-    """A source may change and give the same object again before the first has been looked at."""
-    if type(row) is dict:
-        return row.copy()
-    return copy.copy(row) if isinstance(row, BaseModel | dict) else row
+def _snapshot(value: Any, depth: int = 0) -> Any:
+    """A source may change and give the same objects again before they have been looked at."""
+    if type(value) is dict and _UNCHANGING.issuperset(map(type, value.values())):
+        return value.copy()
+    if type(value) in _UNCHANGING or depth > DEEPEST:
+        return value
+    if type(value) in (list, tuple):
+        return type(value)([_snapshot(item, depth + 1) for item in value])
+    if isinstance(value, dict | BaseModel):
+        value = copy.copy(value)
+        held = value if isinstance(value, dict) else vars(value)
+        held.update({name: _snapshot(item, depth + 1) for name, item in held.items()})
+    elif isinstance(value, set | bytearray | deque) or type(value).__name__ == "ndarray":
+        value = copy.copy(value)
+    return value
 
 
 class Feed:

@@ -23,7 +23,7 @@ from beanie_bucket.ingest.columns import (
     refuse_compact_dates,
     within_limits,
 )
-from beanie_bucket.instants import stored_offset, to_instant, to_instants
+from beanie_bucket.instants import USUAL_YEARS, stored_offset, to_instant, to_instants
 from beanie_bucket.spec import Key, Spec
 from beanie_bucket.values import Doc, as_rows, from_stored, stored_size
 
@@ -110,8 +110,9 @@ class Validator:
                     continue
                 column = columns[field.path] = checked(field, column)
                 if field.path == spec.time:
-                    columns[field.path] = to_instants(column, allow_naive=spec.period.zone.is_utc)
-                    if min(columns[field.path]).year < 1974:
+                    times = to_instants(column, allow_naive=spec.period.zone.is_utc)
+                    columns[field.path] = times
+                    if min(times).year not in USUAL_YEARS or max(times).year not in USUAL_YEARS:
                         refuse_compact_dates(rows, field)
                     if codec.keep_offset:
                         columns[OFFSET] = list(map(stored_offset, column))

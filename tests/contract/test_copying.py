@@ -2,7 +2,7 @@ from datetime import datetime
 
 import pytest
 from beanie import Document
-from pydantic import BaseModel, Field
+from pydantic import AliasPath, BaseModel, Field, create_model
 from pymongo import MongoClient
 
 from beanie_bucket import BucketDocument, BucketError, RecordResult, bucketed, computed
@@ -63,7 +63,7 @@ HELD = [{"timestamp": at(m), "temperature": m} for m in range(3)]
     [
         {"start_date": at(0), "tags": [], "measurements": HELD},
         {"start_date": at(0), "tags": [], "samples": HELD},
-        {"peaks": HELD[2:], "measurements": HELD},
+        {"peaks": [{"temperature": 2}], "measurements": HELD},
         {"events": [{"timestamp": at(0), "text": "on"}], "samples": HELD},
         {"timestamp": at(0), "samples": HELD},
         {"timestamp": at(0), "measurements": HELD},
@@ -92,6 +92,7 @@ async def test_a_flat_document_with_lists_is_one_reading(anywhere):
     ("bucket", "message"),
     [
         ({"peaks": HELD[2:], "samples": HELD}, "its list 'peaks' or its list 'samples'"),
+        ({"late": HELD[2:], "measurements": HELD}, "its list 'late' or its list 'measurements'"),
         (HELD[0] | {"samples": HELD}, "its list 'samples' or the document itself"),
         ({"start_date": at(0), "tags": [], "samples": [{"t": at(0)}]}, "timestamp"),
         (HELD[0] | {"measurements": HELD}, "its list 'measurements' or the document itself"),
@@ -187,6 +188,71 @@ async def test_another_models_fields_match_by_name_or_alias(anywhere):
     await Target.copy_from(Source)
     (copied,) = await Target.find_readings().to_list()
     assert (copied.humidity, copied.temperature) == (50, 7)
+
+
+class Lenient(BaseModel):
+    sensor_id: int
+    timestamp: datetime = Field(default_factory=datetime.now)
+    temperature: float | None = Field(None, validation_alias=AliasPath("payload", "temp"))
+
+
+@pytest.fixture
+async def lenient(anywhere):
+    @bucketed("1h", storage=anywhere.storage)
+    class Target(BucketDocument[Lenient]):
+        sensor_id: int
+
+    return await anywhere.start(Target)
+
+
+@pytest.mark.parametrize(
+    ("document", "message"),
+    [
+        ({"ts": at(0), "temperature": 1}, "has no 'timestamp'"),
+        ({"timestamp": at(0), "samples": [{"t": at(0), "temp": 1}]}, "any of"),
+        ({"timestamp": at(0), "values": {"0": {"temperature": 1}}}, "any of"),
+        ({"measurements": [{"timestamp": at(0), "temp": 1}]}, "any of"),
+    ],
+)
+async def test_a_reading_is_never_made_up_of_defaults(anywhere, lenient, document, message):
+    await anywhere.database["old"].insert_one({"_id": 7, "sensor_id": 1} | document)
+    with pytest.raises(BucketError, match=f"_id 7 .*{message}"):
+        await lenient.copy_from(anywhere.database["old"])
+    assert await lenient.find_readings().count() == 0
+
+
+async def test_a_value_is_found_along_an_alias_path(anywhere, lenient):
+    documents = [{"timestamp": at(0)}, {"timestamp": at(1), "payload": {"temp": 21.5}}]
+    await anywhere.database["old"].insert_many([{"sensor_id": 1} | each for each in documents])
+    await lenient.copy_from(anywhere.database["old"])
+    assert [each.temperature for each in await lenient.find_readings().to_list()] == [None, 21.5]
+
+
+@pytest.mark.parametrize("value", ["temperature", "degrees"])
+async def test_another_models_time_may_have_any_name_but_not_its_values(anywhere, lenient, value):
+    old = create_model("Old", sensor_id=int, ts=datetime, **{value: float})
+
+    @bucketed("1h", time_field="ts")
+    class Source(BucketDocument[old]):
+        sensor_id: int
+
+    await anywhere.start(Source)
+    await Source.record({"sensor_id": 1, "ts": at(5), value: 3})
+    if value == "degrees":
+        with pytest.raises(BucketError, match=r"^The readings of Source have none of"):
+            await lenient.copy_from(Source)
+        return
+    await lenient.copy_from(Source)
+    (copied,) = await lenient.find_readings().to_list()
+    assert (copied.timestamp, copied.temperature) == (at(5), 3)
+
+
+async def test_a_meta_field_that_the_reading_has_is_not_taken_for_the_key(site):
+    native = {"timeField": "timestamp", "metaField": "humidity"}
+    source = await site.database.create_collection("old", timeseries=native)
+    await source.insert_one({"humidity": 40, "sensor": 1, "timestamp": at(0), "temperature": 1})
+    with pytest.raises(BucketError, match="sensor_id: Field required"):
+        await (await site.model()).copy_from(source)
 
 
 async def test_a_view_can_reshape_the_source(site):

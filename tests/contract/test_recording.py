@@ -140,6 +140,8 @@ async def test_numpy_values_keep_every_digit(anywhere):
         ({"humidity": 2**63}, "humidity"),
         ({"sensor_id": {"$ne": 0}}, "sensor_id"),
         ({"timestamp": "20240330"}, "timestamp"),
+        ({"timestamp": "202403301015"}, "timestamp"),
+        ({"timestamp": "20240330101500"}, "timestamp"),
         ({"timestamp": pd.NaT}, "timestamp"),
         ({"timestamp": datetime.min}, "timestamp"),
         ({"timestamp": datetime.max.replace(tzinfo=timezone(-timedelta(hours=5)))}, "timestamp"),
