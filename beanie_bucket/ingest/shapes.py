@@ -86,12 +86,14 @@ class Shapes:
 
     def learn_from(self, document: Doc) -> bool:
         """Whether this is enough to read documents that show no shape, such as an empty bucket."""
-        if shape := self._shape(document, self._own(document)):
-            self._usual = self._usual or shape
-        if shape or self._top.defaults:
-            flats = self._readings(document) if shape else [self._top.defaults]
-            named = {self._spec.time, *self._spec.key_paths}
-            self._has_values |= any(flat.keys() - named for flat in flats)
+        own = self._own(document)
+        shape = self._shape(document, own)
+        self._usual = self._usual or shape
+        found = [self._top.defaults | own] if self._spec.time in own else []
+        if shape and shape != _FLAT:  # what a bucket has itself may be a mere summary
+            found = self._items_of(document, shape)
+        named = {self._spec.time, *self._spec.key_paths}
+        self._has_values |= any(fields.keys() - named for fields in found)
         return self._has_values and self._usual is not None
 
     def readings(self, document: Doc) -> Iterator[Doc]:
@@ -101,7 +103,9 @@ class Shapes:
             if not (required or self._spec.time in flat):
                 raise _doubt(document, f"a reading in it has no {self._spec.time!r}")
             if not self._has_values and self._spec.time in flat:
-                raise _doubt(document, f"neither it nor another has any of {sorted(self._values)}")
+                raise _doubt(
+                    document, f"no reading in the source has any of {sorted(self._values)}"
+                )
             yield flat
 
     def _readings(self, document: Doc) -> Iterator[Doc]:
@@ -114,11 +118,14 @@ class Shapes:
             return
         if not isinstance(items := document.get(shape), list):
             raise _doubt(document, f"unlike others, it has no list {shape!r}")
-        level = self._items.get(shape, self._any_item)
-        found = [level.defaults | level.fields(item) for item in items]
+        found = self._items_of(document, shape)
         shared = self._shared(document, own, set[str]().union(*found)) if found else {}
         for fields, item in zip(found, items):
             yield self._with_offset(shared | fields, item)
+
+    def _items_of(self, document: Doc, name: str) -> list[Doc]:
+        level = self._items.get(name, self._any_item)
+        return [level.defaults | level.fields(item) for item in document[name]]
 
     def _own(self, document: Doc) -> Doc:
         own, meta = self._top.fields(document), document.get(self._meta)

@@ -212,6 +212,7 @@ async def lenient(anywhere):
         ({"timestamp": at(0), "samples": [{"t": at(0), "temp": 1}]}, "any of"),
         ({"timestamp": at(0), "values": {"0": {"temperature": 1}}}, "any of"),
         ({"measurements": [{"timestamp": at(0), "temp": 1}]}, "any of"),
+        ({"temperature": 5, "measurements": [{"timestamp": at(0), "temp": 1}]}, "any of"),
     ],
 )
 async def test_a_reading_is_never_made_up_of_defaults(anywhere, lenient, document, message):
