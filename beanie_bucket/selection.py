@@ -5,17 +5,13 @@ one field or logical operator in each dict, and an explicit operator in each con
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any
 
 from beanie_bucket.errors import ArgumentError
-from beanie_bucket.instants import (
-    EARLIEST,
-    LATEST,
-    TICK,
-)
+from beanie_bucket.instants import EARLIEST, LATEST, TICK
 from beanie_bucket.spec import Key, Spec
 from beanie_bucket.values import Doc
 
@@ -98,6 +94,11 @@ def relocate(clause: Doc, locate: Callable[[str], str]) -> Doc:
     if name == "$expr":
         return {name: _relocate_expression(condition, locate)}
     return {locate(name): condition}
+
+
+def among(names: Sequence[str], keys: Collection[Key]) -> list[Doc]:
+    """Filters that these series pass, and any other whose fields each occur in one of them."""
+    return [{name: {"$in": list({key[place] for key in keys})}} for place, name in enumerate(names)]
 
 
 def all_of(clauses: list[Doc]) -> Doc:

@@ -93,7 +93,7 @@ class Appender:
     def top_up(self, bucket: Doc, indexes: list[int], *, seal: bool) -> Write:
         """Adds such readings to one part, if nobody has written it since it was read."""
         update = self._update(indexes, sum(map(self._batch.sizes.__getitem__, indexes)))
-        update["$set"]["_bucket.state"] = SEALED if seal else OPEN
+        update["$set"] = _stamp(SEALED if seal else OPEN)
         return Write(unchanged(self._spec, bucket), update)
 
     def _update(self, indexes: list[int], size: int) -> dict[str, Doc]:

@@ -5,7 +5,7 @@ read in two ways is an error.
 """
 
 from collections.abc import Iterator, Mapping
-from datetime import datetime, timedelta, timezone
+from datetime import datetime
 from typing import Any
 
 from pydantic import AliasPath, BaseModel
@@ -14,6 +14,7 @@ from pydantic.fields import FieldInfo
 from beanie_bucket.codec import OFFSET, UNSTEADY, steady_default
 from beanie_bucket.errors import ArgumentError
 from beanie_bucket.fields import Kind, Type, stored_name
+from beanie_bucket.instants import to_instant, with_stored_offset
 from beanie_bucket.spec import META, Spec, key_names_in
 from beanie_bucket.values import Doc, dig
 
@@ -70,6 +71,8 @@ class Shapes:
         self._spec, self._is_view = spec, collection.get("type") == "view"
         self._meta = native.get("metaField", META)
         self._values = value_paths(spec)
+        time = spec.codec.model.model_fields[spec.codec.time.name]
+        self._time_has_default = not time.is_required()
         declared = dict(model.model_fields) if model else {}
         types = {stored_name(name, f): Type.of(f.annotation) for name, f in declared.items()}
         self._top = _Level(spec, {**_fields_of(types.get(self._meta)), **declared})
@@ -97,10 +100,9 @@ class Shapes:
         return self._has_values and self._usual is not None
 
     def readings(self, document: Doc) -> Iterator[Doc]:
-        required = self._spec.codec.model.model_fields[self._spec.codec.time.name].is_required()
         for flat in self._readings(document):
             # A reading made of defaults would pass validation, and hide what was not understood.
-            if not (required or self._spec.time in flat):
+            if self._time_has_default and self._spec.time not in flat:
                 raise _doubt(document, f"a reading in it has no {self._spec.time!r}")
             if not self._has_values and self._spec.time in flat:
                 raise _doubt(
@@ -182,7 +184,7 @@ class Shapes:
         if self._spec.codec.keep_offset and isinstance(time, datetime):
             minutes = stored.get(OFFSET)
             if isinstance(minutes, int) and abs(minutes) < 24 * 60:
-                flat[self._spec.time] = time.astimezone(timezone(timedelta(minutes=-minutes)))
+                flat[self._spec.time] = with_stored_offset(to_instant(time), minutes)
         return flat
 
 

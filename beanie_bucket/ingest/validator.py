@@ -24,7 +24,7 @@ from beanie_bucket.ingest.columns import (
     within_limits,
 )
 from beanie_bucket.instants import USUAL_YEARS, stored_offset, to_instant, to_instants
-from beanie_bucket.spec import Key, Spec
+from beanie_bucket.spec import META, Key, Spec
 from beanie_bucket.values import Doc, as_rows, from_stored, stored_size
 
 # Few enough that the models die young. In thousands they outlive two garbage collections, and set
@@ -164,7 +164,7 @@ class Validator:
         if self._codec.allows_extra:
             for measurement, reading in zip(measurements, readings):
                 extra = finite(self._codec.encode(reading.model_extra or {}))
-                if taken := extra.keys() & {"_id", "metadata", *self._names}:
+                if taken := extra.keys() & {"_id", META, *self._names}:
                     raise _Fault(taken.pop(), "an extra field cannot have this name")
                 measurement |= extra
         if self._fixed_size:

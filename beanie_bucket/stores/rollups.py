@@ -19,7 +19,7 @@ from beanie_bucket.commands.writes import Write
 from beanie_bucket.instants import EARLIEST, LATEST
 from beanie_bucket.partials import Grouping, Partial, StartOver, Stream, by_window, with_fallback
 from beanie_bucket.periods import Grid, Period, Window
-from beanie_bucket.selection import Selection, all_of
+from beanie_bucket.selection import Selection, all_of, among
 from beanie_bucket.spec import Key, Spec
 from beanie_bucket.stores.components import of_components
 from beanie_bucket.stores.driver import DUPLICATE_KEY, Driver, Session, raise_first
@@ -177,10 +177,7 @@ class Rollups:
         """Each on condition of the revision that the rollup had before its buckets were read."""
         spec = self._spec
         spans = _without(sorted({window for _, window in wanted}), [])
-        series = [
-            {name: {"$in": list({key[place] for key, _ in wanted})}}
-            for place, name in enumerate(spec.key_names)
-        ]
+        series = among(spec.key_names, [key for key, _ in wanted])
         match = all_of([*series, prefilter.starting_within(spans)])
         own = {"_bucket.epoch": epoch, "_bucket.level": level.label}
         revisions = {

@@ -11,7 +11,7 @@ from beanie_bucket.batch import Batch, Delivery
 from beanie_bucket.commands import readings
 from beanie_bucket.duplicates import resolve
 from beanie_bucket.instants import TICK
-from beanie_bucket.selection import Selection, all_of
+from beanie_bucket.selection import Selection, all_of, among
 from beanie_bucket.spec import META, Key, Spec
 from beanie_bucket.stores.arrival import Arrivals
 from beanie_bucket.stores.driver import Driver, Session, raise_first
@@ -61,10 +61,7 @@ class TimeSeriesWriter:
         """The measurements that these series already have at the batch's times."""
         spec = self._spec
         times = sorted({batch.times[index] for members in series.values() for index in members})
-        keys = [
-            {path: {"$in": list({key[place] for key in series})}}
-            for place, path in enumerate(spec.key_paths)
-        ]
+        keys = among(spec.key_paths, series)
         stored = defaultdict(list)
         for first in range(0, len(times), _TIMES_AT_ONCE):
             some = times[first : first + _TIMES_AT_ONCE]
