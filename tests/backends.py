@@ -50,5 +50,6 @@ else:
         Backend("timeseries"),
         *_on("5.0"),
         Backend("buckets", client="motor"),
+        Backend("timeseries", client="motor"),
         Backend("auto", client="mock"),
     ]

@@ -9,7 +9,7 @@ from typing import Any
 import beanie
 import pytest
 from beanie import init_beanie
-from pydantic import BaseModel
+from pydantic import BaseModel, create_model
 from pymongo import monitoring
 
 from beanie_bucket import BucketDocument, BucketError, adapt_database, bucketed, computed
@@ -138,6 +138,16 @@ class Site:
         await log.drop()
         assert entries
         return sum(max(e.get("keysExamined", 0), e.get("docsExamined", 0)) for e in entries)
+
+
+async def model_of(site, **fields):
+    extended = create_model("Extended", __base__=Reading, **fields)
+
+    @bucketed("1h", storage=site.storage)
+    class Model(BucketDocument[extended]):
+        sensor_id: int
+
+    return await site.start(Model)
 
 
 def interrupt(owner, method, action, *, call=1):

@@ -7,10 +7,10 @@ from contextlib import suppress
 import pymongo
 import pytest
 
-from beanie_bucket import BucketDocument, BucketError, RecordResult, bucketed
+from beanie_bucket import BucketError, RecordResult
 from beanie_bucket.ingest import stream
 from beanie_bucket.testing import mongod
-from tests.support import Reading, Site, at, driver_of, interrupt, reading
+from tests.support import Site, at, driver_of, interrupt, model_of, reading
 
 BAD = {"sensor_id": 1, "timestamp": "2024-01-01", "temperature": "warm"}
 
@@ -115,14 +115,7 @@ async def test_a_source_may_reuse_one_object(site, source, form):
 
 @SOURCES
 async def test_a_source_may_reuse_nested_objects(site, source):
-    class Shaken(Reading):
-        axes: dict[str, list[int]]
-
-    @bucketed("1h")
-    class Model(BucketDocument[Shaken]):
-        sensor_id: int
-
-    await site.start(Model)
+    model = await model_of(site, axes=dict[str, list[int]])
     axes = {"x": [0]}
 
     def refilled():
@@ -130,8 +123,8 @@ async def test_a_source_may_reuse_nested_objects(site, source):
             axes["x"][0] = number
             yield dict(reading(number)) | {"axes": axes}
 
-    await Model.record_many(source(refilled()))
-    assert [each.axes["x"] for each in await Model.find_readings().to_list()] == [[0], [1], [2]]
+    await model.record_many(source(refilled()))
+    assert [each.axes["x"] for each in await model.find_readings().to_list()] == [[0], [1], [2]]
 
 
 async def test_cancelling_does_not_wait_for_a_server_that_hangs(site, monkeypatch):

@@ -311,7 +311,7 @@ async def test_a_source_document_that_does_not_validate_is_named(anywhere):
     assert caught.value.result == RecordResult(inserted=10)
 
 
-async def test_what_cannot_be_copied_safely_is_refused(anywhere):
+async def test_what_cannot_be_copied_safely_is_refused(anywhere, uri):
     source = await anywhere.model(*SENT, name="source")
     keeps_all = await anywhere.model(on_duplicate="keep_all")
     assert (await keeps_all.copy_from(source)).inserted == 10
@@ -321,5 +321,8 @@ async def test_what_cannot_be_copied_safely_is_refused(anywhere):
         await source.copy_from(anywhere.database["source"])
     with pytest.raises(BucketError, match="use record_many"):
         await source.copy_from(SENT)
-    with MongoClient(connect=False) as blocking, pytest.raises(BucketError, match="async client"):
+    with (
+        MongoClient(uri, connect=False) as blocking,
+        pytest.raises(BucketError, match="async client"),
+    ):
         await source.copy_from(blocking["any"]["flat"])

@@ -28,7 +28,7 @@ from pydantic.alias_generators import to_camel
 
 from beanie_bucket import BucketDocument, BucketError, bucketed, computed
 from tests.backends import BUCKET_READS
-from tests.support import T0, Reading, at, reading
+from tests.support import T0, Reading, at, model_of, reading
 
 
 class Room(Enum):
@@ -238,16 +238,6 @@ async def test_filters_take_either_name_and_any_spelling_of_a_value(trades):
 async def test_an_order_is_not_taken_from_encoded_text(trades):
     with pytest.raises(BucketError, match="bson_encoders stores 'share' as str"):
         trades.find_readings(trades.reading.share > Fraction(1, 4))
-
-
-async def model_of(site, **fields):
-    extended = create_model("Extended", __base__=Reading, **fields)
-
-    @bucketed("1h", storage=site.storage)
-    class Model(BucketDocument[extended]):
-        sensor_id: int
-
-    return await site.start(Model)
 
 
 async def test_filters_inside_lists_and_nested_models_are_checked_and_converted(anywhere):

@@ -6,9 +6,9 @@ import polars as pl
 import pyarrow as pa
 import pytest
 
-from beanie_bucket import BucketDocument, BucketError, RecordResult, bucketed, computed
+from beanie_bucket import BucketError, RecordResult, computed
 from tests.contract.test_field_types import trade, trades  # noqa: F401
-from tests.support import Reading, at, reading
+from tests.support import at, model_of, reading
 
 # Berlin's two 02:30s, which a careless conversion would make one.
 SENT = [reading("2024-10-27T00:30Z", 1.5, humidity=2**60 + 1), reading("2024-10-27T01:30Z", 2.5)]
@@ -89,24 +89,20 @@ async def test_nested_models_lists_and_decimals_keep_their_types(trades):  # noq
 
 
 async def test_untyped_and_nested_values_stay_exact_or_raise(anywhere):
-    class Loose(Reading):
-        anything: Any = None
-        counts: list[int | None] = [2**53 + 1, None]
-        price: Decimal = Decimal("1.5")
-
-    @bucketed("1h", storage=anywhere.storage)
-    class Model(BucketDocument[Loose]):
-        sensor_id: int
-
-    await anywhere.start(Model)
-    await Model.record_many(dict(reading(m)) | {"anything": v} for m, v in enumerate([True, 2]))
-    frame = await Model.find_readings().to_pandas()
+    model = await model_of(
+        anywhere,
+        anything=(Any, None),
+        counts=(list[int | None], [2**53 + 1, None]),
+        price=(Decimal, Decimal("1.5")),
+    )
+    await model.record_many(dict(reading(m)) | {"anything": v} for m, v in enumerate([True, 2]))
+    frame = await model.find_readings().to_pandas()
     assert (list(frame["anything"]), frame["counts"][0][0]) == (["true", "2"], 2**53 + 1)
-    total = Model.find_readings().summarize(fields={"x": computed.sum(lambda r: r.price)})
+    total = model.find_readings().summarize(fields={"x": computed.sum(lambda r: r.price)})
     assert (await total.to_arrow())["x"].to_pylist() == [Decimal(3)]
-    await Model.record(dict(reading(9)) | {"price": Decimal("1E+40")})
+    await model.record(dict(reading(9)) | {"price": Decimal("1E+40")})
     with pytest.raises(BucketError, match="'price' does not fit a frame"):
-        await Model.find_readings().to_arrow()
+        await model.find_readings().to_arrow()
 
 
 async def test_the_last_decimal_is_interpolated_like_any_number(trades):  # noqa: F811

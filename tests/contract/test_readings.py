@@ -7,11 +7,11 @@ import bson
 import pytest
 from beanie.operators import Exists, In, Nor, Not, Or, RegEx
 
-from beanie_bucket import BucketDocument, BucketError, bucketed
+from beanie_bucket import BucketError
 from beanie_bucket.query.paging import Pager
 from tests import oracle
 from tests.backends import PARTIAL_DELETES
-from tests.support import T0, Reading, at, reading, temperatures
+from tests.support import T0, at, model_of, reading, temperatures
 
 SENT = [reading(m * 20, m, sensor, m % 4 or None) for m in range(12) for sensor in (3, 1, 2)]
 TRADES = [reading(0, price) for price in (30, 10, 50, 20, 40)]
@@ -212,17 +212,10 @@ async def test_a_second_limit_cannot_widen_a_query(anywhere):
 
 
 async def test_a_filter_that_would_match_by_accident_is_refused(anywhere):
-    class Labelled(Reading):
-        label: str = "a"
-        flags: set[str] = {"x", "y"}
-        checked: datetime = at(0)
-
-    @bucketed("1h", storage=anywhere.storage)
-    class Model(BucketDocument[Labelled]):
-        sensor_id: int
-
-    await anywhere.start(Model)
-    await Model.record(dict(reading(0)))
+    model = await model_of(
+        anywhere, label=(str, "a"), flags=(set[str], {"x", "y"}), checked=(datetime, at(0))
+    )
+    await model.record(dict(reading(0)))
     for condition, message in [
         (RegEx("label", None), "needs a value"),
         ({"label": {"$exists": None}}, "needs a value"),
@@ -233,7 +226,7 @@ async def test_a_filter_that_would_match_by_accident_is_refused(anywhere):
         ({"flags": {"x", "y"}}, "no fixed order"),
     ]:
         with pytest.raises(BucketError, match=message):
-            await Model.find_readings(condition).count()
-    assert await Model.find_readings(RegEx("label", "a")).count() == 1
-    assert await Model.find_readings({"flags": {"$all": ["y", "x"], "$size": 2}}).count() == 1
-    assert await Model.find_readings({"flags": {"$all": []}}).count() == 0
+            await model.find_readings(condition).count()
+    assert await model.find_readings(RegEx("label", "a")).count() == 1
+    assert await model.find_readings({"flags": {"$all": ["y", "x"], "$size": 2}}).count() == 1
+    assert await model.find_readings({"flags": {"$all": []}}).count() == 0
